@@ -30,12 +30,38 @@ from .geometry import (
     task_cosines,
 )
 from .judges import judge
+from .study import Study
+from .values import (
+    Activations,
+    Direction,
+    Edit,
+    Origin,
+    Subspace,
+    TooFewPrompts,
+    ablate,
+    ablate_orthogonalised,
+    affine_edit,
+    check_same_space,
+    edit,
+    steer,
+)
 
 __version__: str
 __all__ = [
+    "Activations",
+    "Direction",
+    "Edit",
+    "Origin",
+    "Study",
+    "Subspace",
+    "TooFewPrompts",
+    "ablate",
+    "ablate_orthogonalised",
+    "affine_edit",
     "auroc",
     "behaviour_distances",
     "centroid_distances",
+    "check_same_space",
     "contrast_cosine",
     "cosine",
     "curvature",
@@ -43,6 +69,7 @@ __all__ = [
     "diff_in_means",
     "dimensionality",
     "direction_norms",
+    "edit",
     "explained_variance",
     "isomap_agreement",
     "isomap_direction",
@@ -61,6 +88,7 @@ __all__ = [
     "refusal_directions",
     "roc",
     "silhouette",
+    "steer",
     "subspace",
     "sweep_imbalance",
     "sweep_size",
