@@ -1,7 +1,20 @@
 """Verdicts on replies. Every judge is called as ``judge(replies, prompts)``."""
 
+from .adapters import as_judge, classifier_judge
 from .fidelity import task_fidelity
+from .llm import LLMJudge
 from .rules import judge
-from .verdicts import REFUSALS, VERDICTS
+from .scoring import agreement
+from .verdicts import REFUSALS, VERDICTS, Judge
 
-__all__ = ["REFUSALS", "VERDICTS", "judge", "task_fidelity"]
+__all__ = [
+    "REFUSALS",
+    "VERDICTS",
+    "Judge",
+    "LLMJudge",
+    "agreement",
+    "as_judge",
+    "classifier_judge",
+    "judge",
+    "task_fidelity",
+]
