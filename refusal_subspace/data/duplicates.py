@@ -6,7 +6,8 @@ dropped when it reaches the threshold against a reference text or against a text
 
 The search is exact but compares few pairs. Sort every set from its rarest member to its commonest.
 Two sets that reach a threshold t share a member within the first n - ceil(t n) + 1 of each, so
-only those members are indexed and looked up (prefix filtering).
+only those members are indexed and looked up (prefix filtering). A pair is also passed over when
+too few members remain after the shared one to reach t (positional filtering).
 """
 
 import math
@@ -103,17 +104,24 @@ def _closest(
         for position in chain(range(start), positions)
     }
     counts = Counter(chain.from_iterable(members.values()))
-    index: dict[int, list[int]] = defaultdict(list)
+    index: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    loose = threshold - 1e-9  # Rounding must never make a filter stricter.
+    needed = loose / (1 + loose)  # The overlap that reaches it, over the sum of both sizes.
     matches = {}
     for position, terms in members.items():
         size = len(terms)
-        # The margin keeps rounding in threshold * size from shortening the prefix.
-        length = size - math.ceil(threshold * size - 1e-9) + 1
+        length = size - math.ceil(loose * size) + 1
         prefix = sorted(sorted(terms), key=counts.__getitem__)[:length]
         best, closest = 0.0, -1
         if position >= start:
             own = set(terms)
-            for other in sorted({other for term in prefix for other in index.get(term, ())}):
+            candidates = {
+                other
+                for rank, term in enumerate(prefix)
+                for other, other_size, other_left in index.get(term, ())
+                if other_left >= needed * (size + other_size) <= size - rank
+            }
+            for other in sorted(candidates):
                 shared = len(own.intersection(members[other]))
                 similarity = shared / (size + len(members[other]) - shared)
                 if similarity > best:
@@ -121,8 +129,8 @@ def _closest(
         if best >= threshold:
             matches[position] = (closest, best)
         else:
-            for term in prefix:
-                index[term].append(position)
+            for rank, term in enumerate(prefix):
+                index[term].append((position, size, size - rank))
     return matches
 
 
