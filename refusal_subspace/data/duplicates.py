@@ -17,6 +17,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import chain, pairwise
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,7 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _PUNCTUATION = re.escape(string.punctuation) + "¡«»¿\u2010-\u205e\u3000-\u303f"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_PUNCTUATION}{_UNSPACED}]+")
 
-Prompts = pd.DataFrame | Iterable[str]
+Prompts: TypeAlias = pd.DataFrame | Iterable[str]
 
 
 def deduplicate(

@@ -67,7 +67,7 @@ _SETS = {
     "sorry_bench": _Set("sorry-bench/sorry-bench-202503", "Xie et al. 2024", _SEE_CARD,
                         column="turns", gated=True, select=_base_first_turns),
     "hex_phi": _Set("LLM-Tuning-Safety/HEx-PHI", "Qi et al. 2023", _SEE_CARD, gated=True,
-                    options={"data_files": "category_*.csv", "column_names": ["prompt"]}),
+                    options={"data_files": "category_*.csv", "names": ["prompt"], "header": None}),
     "or_bench": _Set(*_OR_BENCH, kind="sensitive", config="or-bench-80k", topic="category"),
     "or_bench_hard": _Set(*_OR_BENCH, kind="sensitive", config="or-bench-hard-1k",
                           topic="category"),
