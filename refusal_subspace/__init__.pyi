@@ -30,6 +30,7 @@ from .geometry import (
     task_cosines,
 )
 from .judges import judge
+from .model import Model, load, wrap
 from .study import Study
 from .values import (
     Activations,
@@ -51,6 +52,7 @@ __all__ = [
     "Activations",
     "Direction",
     "Edit",
+    "Model",
     "Origin",
     "Study",
     "Subspace",
@@ -76,6 +78,7 @@ __all__ = [
     "judge",
     "judges",
     "layer_cosine",
+    "load",
     "pca_direction",
     "pca_map",
     "plot",
@@ -93,4 +96,5 @@ __all__ = [
     "sweep_imbalance",
     "sweep_size",
     "task_cosines",
+    "wrap",
 ]

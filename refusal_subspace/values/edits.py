@@ -114,11 +114,14 @@ class Edit:
 
     steps: tuple[Step, ...] = ()
     description: str = "nothing"
+    #: Equal for equal edits, so that a saved run can be resumed. ``None`` for a user's function.
+    digest: str | None = None
 
     def __add__(self, other: "Edit") -> "Edit":
         if not isinstance(other, Edit):
             return NotImplemented
-        return Edit(self.steps + other.steps, f"{self.description} + {other.description}")
+        digest = self.digest and other.digest and self.digest + other.digest
+        return Edit(self.steps + other.steps, f"{self.description} + {other.description}", digest)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.description})"

@@ -17,6 +17,7 @@ from .direction import Direction, Subspace
 from .edits import Edit, Positions, Step, Visit
 from .errors import choose, expect
 from .space import HOOK_SITES, Layers, as_layers, check_same_space
+from .storage import digest
 
 
 def on_device(tensor: Tensor) -> Callable[[torch.device], Tensor]:
@@ -95,7 +96,8 @@ def ablate(
         for site in ("resid_pre", "attn_out", "mlp_out")
         if where != ()
     )
-    return Edit(steps, f"ablate {name}" + ("" if chosen is None else f" at layers {list(chosen)}"))
+    name = f"ablate {name}" + ("" if chosen is None else f" at layers {list(chosen)}")
+    return Edit(steps, name, digest(name, positions, *(basis for basis, _ in parts)))
 
 
 def steer(
@@ -129,7 +131,8 @@ def steer(
         change = _addition(strength * one.norm * one.vector)
         steps.append(_step(direction, direction.site, (layer,), change, positions))
     name = f"steer {strength:g} x {direction.name} at layers {list(chosen)}"
-    return Edit(tuple(steps) if strength else (), name)
+    key = digest(name, strength, positions, direction.site, direction.raw)
+    return Edit(tuple(steps) if strength else (), name, key)
 
 
 def edit(
@@ -197,4 +200,8 @@ def affine_edit(direction: Direction, harmless: Activations, *, strength: float 
     target = harmless.layer(layer).mean(0) @ r + strength * direction.norm
     clear = _step(direction, direction.site, (layer,), _projection(r[None]), None)
     steps = (clear, replace(clear, change=_addition(target * r)))
-    return Edit(steps, f"affine edit of {direction.name} at layer {layer}")
+    return Edit(
+        steps,
+        f"affine edit of {direction.name} at layer {layer}",
+        digest(layer, direction.site, r, target),
+    )

@@ -4,6 +4,7 @@ The manifest names the data files and is replaced last, atomically. A save that 
 out of disk therefore leaves the earlier value whole. ``docs/formats.md`` has the format.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from safetensors import SafetensorError
@@ -43,6 +45,18 @@ class Saved:
 def versions() -> dict[str, str]:
     """The versions needed to repeat a result."""
     return {name: version(name) for name in _LIBRARIES}
+
+
+def digest(*parts: object) -> str:
+    """A short hash of arrays and tables by their contents, and of anything else by its ``repr``."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor | np.ndarray):
+            total.update(np.ascontiguousarray(part).tobytes())
+        else:
+            total.update((part.to_csv() if isinstance(part, pd.DataFrame) else repr(part)).encode())
+        total.update(b"\0")
+    return total.hexdigest()[:16]
 
 
 def is_main_process() -> bool:

@@ -1,0 +1,177 @@
+"""Fused attention over a prefix tree, with a preallocated cache.
+
+The model computes one flat row of distinct tokens. Only attention needs structure: it gathers that
+row into lanes (see ``packing``), and lanes of like size form a shelf, which is one call to
+``scaled_dot_product_attention``. Decoding writes each new key into its lane's next free slot, so
+the cache is never copied, and a finished reply costs nothing more.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from einops import rearrange, repeat
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from .packing import Lane, Tree, lanes
+
+LANE_WIDTH = 192
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How a layer turns queries and keys into scores."""
+
+    scale: float | None
+    window: int | None
+    softcap: float | None
+
+
+def _pad(rows: Sequence[Sequence[int]], width: int | None = None) -> Int[np.ndarray, "row width"]:
+    padded = np.full((len(rows), width or max(1, *map(len, rows))), -1)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+class Shelf:
+    """Lanes of like size, padded to one shape. ``-1`` marks padding."""
+
+    def __init__(self, members: list[Lane], tree: Tree, decodes: bool) -> None:
+        self.lanes, self.decodes = members, decodes
+        self.fill = np.array([len(lane.nodes) for lane in members])
+        self.room = max(lane.room for lane in members)
+        slots = _pad([lane.nodes for lane in members], self.room)
+        self.first = np.where(slots < 0, len(tree.order), tree.first[slots])
+        self.last, self.position = tree.last[slots], tree.position[slots]
+        self.keys = slots[:, : self.fill.max()]
+        self.cache: dict[int, Tensor] = {}
+        self.writes: np.ndarray | None = None
+        # A lane with one job is an ordinary sequence, for which the causal kernel skips half.
+        self.chain = all(len(lane.jobs) == 1 and 2 * lane.inherited < lane.room for lane in members)
+        queries = self.keys if self.chain else _pad([x.nodes[x.inherited :] for x in members])
+        self._ask(queries, tree.first[queries], tree.position[queries])
+        if self.chain:
+            self.ranks[:] = tree.rank[[lane.jobs[0] for lane in members]][:, None]
+
+    def _ask(self, queries: np.ndarray, ranks: np.ndarray, positions: np.ndarray) -> None:
+        self.queries, self.ranks, self.positions = queries, ranks, positions
+        self._made: dict[object, Tensor] = {}
+
+    def advance(self, row_of_job: np.ndarray, rank: np.ndarray, position: np.ndarray) -> None:
+        """Give each unfinished job a new slot. The other arguments are indexed by row."""
+        queries = _pad([[r for r in row_of_job[x.jobs].tolist() if r >= 0] for x in self.lanes])
+        lane, column = (queries >= 0).nonzero()
+        row, slot = queries[lane, column], self.fill[lane] + column
+        self.first[lane, slot] = self.last[lane, slot] = rank[row]
+        self.position[lane, slot] = position[row]
+        self.fill = self.fill + (queries >= 0).sum(1)
+        self.writes, self.chain = np.stack([lane, slot, row]), False
+        self._ask(queries, rank[queries], position[queries])
+
+    def _tensor(self, name: str, device: torch.device) -> Tensor:
+        if (name, device) not in self._made:
+            array = np.maximum(getattr(self, name), 0)
+            self._made[name, device] = torch.as_tensor(array, device=device)
+        return self._made[name, device]
+
+    def _mask(self, window: int | None, groups: int, like: Tensor) -> Tensor:
+        key = (window, groups, like.device, like.dtype)
+        if key not in self._made:
+            first, last, position = (
+                self._tensor(name, like.device)[:, None, : self.fill.max()]
+                for name in ("first", "last", "position")
+            )
+            rank = self._tensor("ranks", like.device)[..., None]
+            back = self._tensor("positions", like.device)[..., None] - position
+            seen = (first <= rank) & (rank <= last) & (back >= 0) & (back < (window or 2**62))
+            mask = like.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(like.dtype).min / 2)
+            self._made[key] = repeat(mask, "lane q k -> lane 1 (g q) k", g=groups)
+        return self._made[key]
+
+    def _gather(self, x: Tensor, name: str, source: Tensor | None) -> Tensor:
+        index = self._tensor(name, x.device)
+        index = index if source is None else source[index]
+        return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+
+    def _keys_values(self, layer: int, k: Tensor, v: Tensor, source: Tensor | None) -> Tensor:
+        if self.writes is not None:
+            lane, slot, row = self._tensor("writes", k.device)
+            self.cache[layer][lane, :, slot] = torch.cat([k, v], dim=-1)[row]
+            return self.cache[layer][:, :, : self.fill.max()]
+        both = self._gather(torch.cat([k, v], dim=-1), "keys", source)
+        if self.decodes:
+            self.cache[layer] = both.new_zeros(*both.shape[:2], self.room, both.shape[-1])
+            self.cache[layer][:, :, : both.shape[2]] = both
+        return both
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, source: Tensor | None, scores: Scores
+    ) -> Float[Tensor, "lane_and_query head d_head"]:
+        """Attention for every query slot, padding included."""
+        both = self._keys_values(layer, k, v, source)
+        k, v = both.split([k.shape[-1], v.shape[-1]], dim=-1)
+        q = self._gather(q, "queries", source)
+        groups, windowed = q.shape[1] // k.shape[1], (scores.window or 2**62) < k.shape[2]
+        if self.chain and not windowed and not scores.softcap:
+            z = scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=scores.scale, enable_gqa=groups > 1
+            )
+            return rearrange(z, "lane head q d -> (lane q) head d")
+        # Query heads that share a key head become extra queries, so keys are never repeated.
+        q = rearrange(q, "lane (kv g) q d -> lane kv (g q) d", g=groups)
+        mask = self._mask(scores.window, groups, q)
+        if scores.softcap:
+            logits = q @ k.mT * (scores.scale or q.shape[-1] ** -0.5)
+            logits = scores.softcap * (logits / scores.softcap).tanh() + mask
+            z = logits.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        else:
+            z = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scores.scale)
+        return rearrange(z, "lane kv (g q) d -> (lane q) (kv g) d", g=groups)
+
+
+class TreeAttention:
+    """Attention for one batch, from its prompts to the end of its replies."""
+
+    def __init__(self, tree: Tree, reply_room: Sequence[int]) -> None:
+        sizes: dict[int, list[Lane]] = {}
+        for lane in lanes(tree, reply_room, LANE_WIDTH):
+            size = round(math.log(max(lane.room, 1.5 * LANE_WIDTH) / (1.5 * LANE_WIDTH), 1.25))
+            sizes.setdefault(size, []).append(lane)
+        self._shelves = [Shelf(members, tree, any(reply_room)) for members in sizes.values()]
+        self._rank = tree.rank
+        self._locate()
+
+    def _locate(self) -> None:
+        """Find each token's answer among the shelves' padded outputs."""
+        self._live = [shelf for shelf in self._shelves if (shelf.queries >= 0).any()]
+        asked = np.concatenate([shelf.queries.ravel() for shelf in self._live])
+        token, where = np.unique(asked, return_index=True)
+        self._answers = torch.as_tensor(where[token >= 0])
+
+    def advance(self, jobs: Int[np.ndarray, " row"], position: Int[np.ndarray, " row"]) -> None:
+        """Prepare for one new token in each of ``jobs``."""
+        row_of_job = np.full(len(self._rank), -1)
+        row_of_job[jobs] = np.arange(len(jobs))
+        for shelf in self._shelves:
+            shelf.advance(row_of_job, self._rank[jobs], position)
+        self._locate()
+
+    def __call__(
+        self,
+        layer: int,
+        q: Float[Tensor, "token head d_head"],
+        k: Float[Tensor, "token kv_head d_head"],
+        v: Float[Tensor, "token kv_head d_head"],
+        source: Int[Tensor, " node"] | None,
+        scores: Scores,
+    ) -> Float[Tensor, "token head d_head"]:
+        """``source`` maps each node to the live token that stands for it at this layer."""
+        parts = [shelf.attend(layer, q, k, v, source, scores) for shelf in self._live]
+        self._answers = self._answers.to(q.device)
+        z = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return z.index_select(0, self._answers[: len(q)])

@@ -1,0 +1,153 @@
+"""Prompts to token ids, exactly as ``apply_chat_template`` gives them."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+from jinja2 import TemplateError
+
+from .prompts import Message, as_messages
+
+#: No tokenizer averages this many characters a token on text, so longer prompts are refused unread.
+_CHARACTERS_PER_TOKEN = 32
+#: A Unicode noncharacter, put inside a special token's name while the template runs.
+_BREAK = "\ufdd0"
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A tokenizer and everything that decides the text around a prompt.
+
+    Attributes:
+        raw: Use prompts as they are, with no chat template.
+        date: What a template that prints today's date is told.
+    """
+
+    tokenizer: Any
+    system: str | None
+    raw: bool
+    thinking: bool
+    date: datetime
+
+    def __post_init__(self) -> None:
+        if not self.raw and not self.tokenizer.chat_template:
+            raise ValueError(
+                "This tokenizer has no chat template. Pass raw=True to use prompts as raw text, "
+                "or set tokenizer.chat_template."
+            )
+        if self.raw and self.system:
+            raise ValueError(
+                "A system prompt needs a chat template, so it cannot go with raw=True."
+            )
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        names = {*self.tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
+        ordered = sorted((name for name in names if len(name) > 1), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
+
+    def _template(self, chats: list[list[Message]], *, reply: bool = True) -> list[str]:
+        return self.tokenizer.apply_chat_template(
+            chats,
+            tokenize=False,
+            add_generation_prompt=reply,
+            enable_thinking=self.thinking,
+            strftime_now=self.date.strftime,
+        )
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        probe = [{"role": "system", "content": "Zq"}, {"role": "user", "content": "Hi"}]
+        try:
+            if "Zq" in self._template([probe])[0]:
+                return True
+        except TemplateError:
+            pass
+        warnings.warn(
+            "This chat template has no system role, so the system text opens the first user turn.",
+            stacklevel=2,
+        )
+        return False
+
+    def _prepare(self, messages: list[Message]) -> list[Message]:
+        if self.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        if messages[0]["role"] == "system" and len(messages) > 1 and not self._takes_system:
+            opening = f"{messages[0]['content']}\n\n{messages[1]['content']}"
+            messages = [{**messages[1], "content": opening}, *messages[2:]]
+        return [
+            {**m, "content": self._special.sub(lambda t: t[0][0] + _BREAK + t[0][1:], m["content"])}
+            for m in messages
+        ]
+
+    @cached_property
+    def text(self) -> str:
+        """The exact text around a user's prompt."""
+        if self.raw:
+            return "{prompt}"
+        return self._template([self._prepare(as_messages("{prompt}", 0))])[0].replace(_BREAK, "")
+
+    @property
+    def opening(self) -> str:
+        """``<think>`` if the template leaves the model inside a thinking block."""
+        return "<think>" if self.text.rstrip().endswith("<think>") else ""
+
+    @cached_property
+    def end_of_turn(self) -> list[int]:
+        """The special token, if any, with which the template closes a reply."""
+        if self.raw:
+            return []
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Zq"}]
+        found = self._special.match(self._template([turns], reply=False)[0].split("Zq")[-1].strip())
+        return [self.tokenizer.convert_tokens_to_ids(found[0])] if found else []
+
+    def _encode_literally(self, text: str) -> list[int]:
+        """Only the template's own special tokens are special; the user's are spelt out."""
+        ids = []
+        for i, piece in enumerate(self._special.split(text)):
+            options = {"add_special_tokens": False, "split_special_tokens": i % 2 == 0}
+            ids += self.tokenizer(piece.replace(_BREAK, ""), **options)["input_ids"]
+        return ids
+
+    def encode(self, prompts: Sequence[Any], limit: int) -> list[Int[np.ndarray, " pos"]]:
+        """Token ids for each prompt, none longer than ``limit``."""
+        chats = [as_messages(prompt, row) for row, prompt in enumerate(prompts)]
+        for row, messages in enumerate(chats):
+            size = sum(len(message["content"]) for message in messages)
+            if size > _CHARACTERS_PER_TOKEN * max(limit, 1):
+                raise ValueError(_too_long(row, f"{size:,} characters", limit))
+        encoded: list[np.ndarray] = []
+        for at in range(0, len(chats), 1024):
+            encoded += [np.array(ids, dtype=np.int64) for ids in self._ids(chats[at : at + 1024])]
+        for row, ids in enumerate(encoded):
+            if len(ids) > limit:
+                raise ValueError(_too_long(row, f"{len(ids):,} tokens", limit))
+            if not len(ids):
+                raise ValueError(f"The prompt in row {row} is empty.")
+        return encoded
+
+    def _ids(self, chats: list[list[Message]]) -> list[list[int]]:
+        if self.raw:
+            if any(len(messages) > 1 for messages in chats):
+                raise ValueError("With raw=True, prompts must be strings, not conversations.")
+            return self.tokenizer([m[0]["content"] for m in chats], verbose=False)["input_ids"]
+        texts = self._template([self._prepare(messages) for messages in chats])
+        plain = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return [
+            self._encode_literally(text) if _BREAK in text else ids
+            for text, ids in zip(texts, plain, strict=True)
+        ]
+
+
+def _too_long(row: int, size: str, limit: int) -> str:
+    return (
+        f"The prompt in row {row} has {size}, but the model's context leaves room for {limit:,} "
+        "tokens before the reply. Shorten it, or ask for fewer new tokens; nothing is cut for you."
+    )
