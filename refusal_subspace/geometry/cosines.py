@@ -205,7 +205,7 @@ def _summary(
         # Linearised about the whole sample, as a half's own cosine is shrunk by its extra noise.
         draws = uv.crossed / np.sqrt(u * v) - score * (u_draws / u + v_draws / v) / 2
         margin = half_margin(draws[halved], contents)
-        return list(np.clip([score, score - margin, score + margin], -1, 1))
+        return list((np.clip(score, -1, 1) + np.array([0, -margin, margin])).clip(-1, 1))
 
     values = interval(uu.plain[0], vv.plain[0], uu.doubled, vv.doubled)
     values += interval(uu.crossed[0], vv.crossed[0], uu.crossed, vv.crossed)

@@ -26,7 +26,10 @@ MAX_STEPS = 500
 
 def unit_kernel(products: Float[np.ndarray, "row row"]) -> Float[np.ndarray, "row row"]:
     """Scale a centred Gram matrix to a mean squared norm of 1, and add the intercept."""
-    return products / products.diagonal().mean() + products.dtype.type(INTERCEPT)
+    kernel = products.astype(float) / products.diagonal().mean()
+    # Rounding leaves a float32 Gram matrix of low rank indefinite, and then there is no minimum.
+    np.fill_diagonal(kernel, kernel.diagonal() * (1 + 5e-7 * np.sqrt(len(kernel))))
+    return kernel + INTERCEPT
 
 
 def solve(
@@ -39,38 +42,52 @@ def solve(
 ) -> Float[np.ndarray, "logit problem row"]:
     """Dual coefficients of each problem. Two classes have one logit, as in scikit-learn."""
     rows = len(kernel)
-    member = (labels == np.arange(classes)[:, None, None]).astype(kernel.dtype)
+    member = (labels == np.arange(classes)[:, None, None]).astype(float)
     weight = (member * rows / (classes * member.sum(-1, keepdims=True).clip(1))).sum(0) / penalty
     target = member[1:] if classes == 2 else member
     curvature = 0.1 / penalty / (classes - 1) ** 0.5
-    inverse = _inverse(curvature * kernel + np.eye(rows, dtype=kernel.dtype))
+    inverse = _inverse(curvature * kernel + np.eye(rows))
 
+    solved, active = np.zeros_like(target), np.arange(len(labels))
     alpha, logits, step, moved, last = (np.zeros_like(target) for _ in range(5))
-    last_size = np.full((len(labels), 1), np.inf, dtype=kernel.dtype)
-    tiny = np.finfo(kernel.dtype).tiny
+    last_size = np.full((len(labels), 1), np.inf)
     for _ in range(MAX_STEPS):
         chance = _chances(logits)
         residual = alpha + weight * (chance - target)
         descent = (residual.reshape(-1, rows) @ inverse).reshape(residual.shape)
         effect = (residual - descent) / curvature
-        if np.abs(effect).max() < tolerance:
-            return alpha
         size = _dot(residual, effect)
         momentum = ((size - _dot(last, effect)) / last_size).clip(0)
         step, moved = momentum * step - descent, momentum * moved - effect
-        last, last_size = residual, size.clip(tiny)
-        # One Newton step along the line, held to where its quadratic model can be trusted.
-        mean_move = (chance * moved).sum(0)
-        bend = _dot(step, moved) + _dot(weight * chance, moved**2)
-        bend -= (weight * mean_move**2).sum(-1, keepdims=True)
-        reach = 4 / np.abs(moved).max(axis=(0, 2))[:, None].clip(1e-6)
-        length = (-_dot(residual, moved) / bend.clip(1e-20)).clip(-reach, reach)
+        last, last_size = residual, size
+
+        # A solved problem leaves the batch: more steps would only amplify rounding error.
+        going = np.abs(effect).max(axis=(0, 2)) > tolerance
+        if not going.all():
+            solved[:, active] = alpha
+            if not going.any():
+                return solved
+            active, weight, last_size = active[going], weight[going], last_size[going]
+            alpha, logits, step, moved, last, chance, target = (
+                state.compress(going, axis=1)
+                for state in (alpha, logits, step, moved, last, chance, target)
+            )
+
+        # One Newton step along the line. The loss's curvature grows at most exponentially in the
+        # change of the logits, so damping by log(1 + change) / change guarantees a decrease.
+        expected = chance * moved
+        bend = _dot(step, moved) + _dot(weight * expected, moved)
+        bend -= (weight * expected.sum(0) ** 2).sum(-1, keepdims=True)
+        newton = -_dot(last, moved) / bend
+        reach = np.abs(moved).max(axis=(0, 2))[:, None] * min(len(moved), 2)
+        length = np.sign(newton) * np.log1p(np.abs(newton) * reach) / reach
         alpha += length * step
         logits += length * moved
     warnings.warn(
         f"Logistic regression did not converge in {MAX_STEPS} steps: raise `penalty`.", stacklevel=2
     )
-    return alpha
+    solved[:, active] = alpha
+    return solved
 
 
 def fit_logistic(
@@ -108,11 +125,10 @@ def fit_logistic(
 
 
 def _inverse(matrix: Float[np.ndarray, "row row"]) -> Float[np.ndarray, "row row"]:
-    factorise, invert = lapack.get_lapack_funcs(("potrf", "potri"), (matrix,))
-    factor, failed = factorise(matrix.T, overwrite_a=True)
+    factor, failed = lapack.dpotrf(matrix.T, overwrite_a=True)
     if failed:
         raise ValueError("Logistic regression is too ill-conditioned to solve: raise `penalty`.")
-    upper = invert(factor, overwrite_c=True)[0]
+    upper = lapack.dpotri(factor, overwrite_c=True)[0]
     inverse = upper + upper.T
     np.fill_diagonal(inverse, upper.diagonal())
     return inverse

@@ -24,6 +24,10 @@ from .resample import (
     shuffled,
 )
 
+# Folds share training prompts, so their errors are correlated. Doubling the variance restores the
+# coverage of the interval in simulation.
+OVERLAP = 2.0
+
 
 def probe(
     acts: Activations,
@@ -77,7 +81,7 @@ def probe(
     records = []
     for layer, x in each_layer(layers, acts):
         right = _held_out_right(gram(centred(x)), problems, fold, penalty)
-        score, low, high = mean_interval(right[0], units, weights=1 / counts[0])
+        score, low, high = mean_interval(right[0], units, weights=1 / counts[0], inflation=OVERLAP)
         records.append(
             {"layer": layer, "series": target, "score": score, "words": words, "n": len(acts)}
             | ({"low": low, "high": high} if resamples else {"low": NAN, "high": NAN})
@@ -111,4 +115,4 @@ def _word_products(acts: Activations) -> Float[np.ndarray, "row row"] | None:
     counter = CountVectorizer(binary=True, token_pattern=r"\w+|[^\w\s]|^$", dtype=np.float32)
     bags = counter.fit_transform([str(prompt).strip() for prompt in acts.column("prompt")])
     products = (bags @ bags.T).toarray()
-    return double_centred(products.astype(float)).astype(np.float32) if np.ptp(products) else None
+    return double_centred(products.astype(float)) if np.ptp(products) else None

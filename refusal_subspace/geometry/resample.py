@@ -41,7 +41,7 @@ def bootstrap_weights(
 
 
 def mean_interval(
-    values: ArrayLike, units: ArrayLike | None = None, *, weights: ArrayLike | None = None
+    values: ArrayLike, units: ArrayLike | None = None, *, weights: ArrayLike | None = None, inflation: float = 1.0
 ) -> tuple[float, float, float]:
     """A mean and its 95% interval, allowing for rows that share a content.
 
@@ -56,6 +56,7 @@ def mean_interval(
         values: One number a row. With no rows, all three results are NaN.
         units: Each row's content. By default every row is its own.
         weights: Each row's weight in the mean. By default they are equal.
+        inflation: A factor on the variance, for dependence that the contents do not show.
     """
     x = np.asarray(values, dtype=float)
     unit = np.arange(len(x)) if units is None else codes(units)
@@ -68,7 +69,7 @@ def mean_interval(
     weight = np.ones(len(x)) if weights is None else np.asarray(weights, dtype=float)
     mean = float(np.average(x, weights=weight))
     weight = weight / weight.sum()
-    variance = float(np.sum(np.bincount(unit, weight * (x - mean)) ** 2))
+    variance = inflation * float(np.sum(np.bincount(unit, weight * (x - mean)) ** 2))
     contents = unit.max() + 1
     if np.isin(x, (0, 1)).all():
         if 0 < mean < 1 and contents > 1:
