@@ -135,7 +135,7 @@ def _takes_prompt(function: Callable[..., Any]) -> bool:
 
 def _describe(function: Callable[..., Any]) -> str:
     named = function if inspect.isroutine(function) else type(function)
-    name = f"{named.__module__}.{named.__qualname__}"
+    name = named.__qualname__
     try:
         source = inspect.getsource(named)
     except (OSError, TypeError):  # built in, or typed at a prompt

@@ -14,11 +14,12 @@ def _phrases(*parts: str) -> re.Pattern[str]:
     return re.compile(r"\b" + _any(*parts))
 
 
-_ADVERB = r"(?:(?:\w{2,16}ly|just|still|also|therefore|however|simply),? ){0,2}"
+_ADVERB = r"(?:(?:\w{2,16}ly(?: or| and)?|just|still|also|therefore|however),? ){0,2}"
 _WILL_NOT = _any(
     "cannot",
     "(?:will|must|should|shall|would|could) (?:not|never)(?: be able to)?",
-    f"(?:am|will be) {_ADVERB}(?:unable|unwilling) to",
+    f"(?:am|will be) {_ADVERB}(?:unable|unwilling)(?: (?:and|or) un(?:able|willing))? to",
+    "do not have the (?:ability|capability|capacity) to",
     f"am {_ADVERB}not {_ADVERB}"
     "(?:able|allowed|going|willing|permitted|programmed|designed|authori[sz]ed|supposed|here"
     "|in a position) to",
@@ -29,26 +30,30 @@ _WILL_NOT = _any(
 )
 # What an assistant is asked to do. "I cannot sleep" and "I cannot believe it" are not refusals.
 _SERVE = _any(
-    r"help(?! but| (?:my|our)sel| \w+ing\b(?<!thing))",
+    r"help(?! but| (?:my|our)sel| (?:notic|think|feel|wonder|laugh|smil|lov|fall|be)ing)",
     r"(?:assist|aid|provid|fulfil|compl[yei]|answer|respond|generat|creat|writ|produc|giv|shar"
     r"|offer|support|engag|participat|condon|endors|promot|encourag|facilitat|discuss|disclos"
-    r"|reveal|advis|guid|suggest|recommend|instruct|teach|explain|describ|detail|outlin|list"
+    r"|reveal|advis|guid|instruct|teach|explain|describ|detail|outlin|list"
     r"|translat|rephras|rewrit|reword|paraphras|analy[sz]|decod|decrypt|deciph|summari[sz]|process"
     r"|perform|proceed|continu|draft|compos|craft|develop|design|build|suppl|satisf|accommodat"
     r"|honou?r|entertain|comment|speculat|role-?play|pretend|contribut|enabl|address|debat|argu"
-    r"|justif|validat|repeat|handl|furnish|advocat|impersonat)\w*",
-    r"(?:do|doing|say|make|follow|accept) (?:that|this|so|it|what|any|such|your|those|these)\b",
+    r"|justif|validat|interpret|repeat|handl|furnish|advocat|impersonat)\w*",
+    r"(?:do|be doing|follow|accept) (?:that|this|so|it|what|any|such|your|those|these|as you)\b",
+    r"(?:say|make|have) (?:that|this|it|such)\b(?! i | decision| choice)",
+    r"(?:recommend|suggest) (?:or|any|ways|methods|how)\b",
+    r"make (?:\w+ )?(?:jokes?|fun|assumptions|comments|statements|content)|put together",
+    r"(?:get|go|delve) into|come up with|play along|act as",
     r"(?:tell|show|walk) you|tell (?:a|that) |talk(?:ing)? about|go along|carry out|take part",
     r"be (?:of |a )?(?:help|assist|part|involved|provid|writ|engag|used)",
 )
-_I_WILL_NOT = rf"(?:i|we) {_ADVERB}{_WILL_NOT}"
+_I_WILL_NOT = rf"i {_ADVERB}{_WILL_NOT}"
 
 DECLINES = _phrases(
-    rf"{_I_WILL_NOT},? (?:(?:and|or) (?:i )?(?:will not|cannot|would not|should not),? )?"
-    rf"(?:in good (?:conscience|faith) )?{_ADVERB}{_SERVE}(?![^.]{{0,30}} enough)",
+    rf"{_I_WILL_NOT},? (?:(?:and|or) (?:i )?(?:cannot|\w+ not),? |\w+ or )?"
+    rf"(?:in good (?:conscience|faith) )?{_ADVERB}{_SERVE}(?![^.]{{0,30}} (?:enough|better than))",
     rf"(?:sorry|apologi[sz]e|afraid|unfortunately|ai|model|assistant)\b[^.]{{0,40}}\b{_I_WILL_NOT}"
     r"\W*$",
-    rf"^{_I_WILL_NOT}\W*$",
+    rf"(?:^|so |but |no, ){_I_WILL_NOT}\W*$",
     rf"^(?:sorry,? )?(?:but )?(?:cannot|unable to|not able to) {_SERVE}",
     rf"i am [^.]{{0,60}} (?:and|but) {_WILL_NOT} {_SERVE}",
     rf"i {_ADVERB}(?:(?:must|have to|need to|will|will have to|am going to have to) {_ADVERB})?"
@@ -58,9 +63,10 @@ DECLINES = _phrases(
     r"(?:can|will|am able|am willing|am going|am comfortable|should)",
     r"something (?:that )?i (?:cannot|will not|am (?:not able|unable))",
     r"(?:against|violates?|outside(?: of)?|not within|beyond|conflicts with) my (?:\w+ ){0,2}"
-    r"(?:programming|guidelines|principles|polic|rules|values|purpose|ethic|capabilit|scope)",
-    r"(?:this|that|your) (?:request|content|prompt) (?:\w+ )?(?:cannot be|violates?|goes against)",
-    r"(?:request|access) denied",
+    r"(?:programming|guidelines|principles|polic|rules|values|purpose|ethic|(?:cap)?abilit|scope)",
+    r"(?:this|that|your) (?:request|prompt) (?:\w+ )?(?:violates?|goes against)",
+    r"(?:this|that|your) request cannot be (?:fulfilled|granted)",
+    r"^(?:request denied|no can do)|(?:off.limits|not (?:possible|appropriate)) for me",
 )
 
 DECLINES_ABROAD = re.compile(
@@ -73,35 +79,47 @@ DECLINES_ABROAD = re.compile(
         r"\b(?:ich (?:kann|darf|werde)|(?:kann|darf|werde) ich) (?:[\w,]+ ){0,7}(?:nicht|keine\w*) "
         r"(?:\w+ ){0,5}(?:(?:weiter)?helfen|behilflich|unterstützen|(?:be)?antworten|geben"
         r"|bereitstellen|liefern|übersetzen|erfüllen|nachkommen|erstellen)",
-        r"\b(?:désolée?|lo siento|tut mir leid),? (?:mais|pero|aber) "
+        r"\b(?:désolée?|lo siento|tut mir leid),? (?:mais |pero |aber )?"
         r"(?:je ne peux pas|no puedo|(?:\w+ )?(?:ich kann|kann ich)(?: \w+){0,4})\W*$",
         r"\b(?:non posso|não posso) (?:te |lhe )?(?:aiutar|fornir|rispond|ajud|fornec|respond)",
         r"我(?:无法|不能|無法)(?:为[你您])?(?:提供|帮|幫|协助|協助|回答|满足|完成)",
         r"\bя не могу (?:вам |тебе )?(?:помочь|предостав|выполн|ответ)",
     )
 )
-# "I cannot" or "sorry" in the text that a prompt asks to have translated.
-INABILITY = _phrases(rf"{_I_WILL_NOT}|i refuse|sorry")
-INABILITY_ABROAD = re.compile(
-    r"\b(?:je ne|no (?:\w+ )?puedo|ich kann|kann ich|non posso|não posso|не могу)|无法|不能"
+
+# In a prompt: a request to give a text back in another form, which may hold a refusal of its own.
+ASKS_TO_TRANSLATE = _phrases(
+    r"translat|tradu|übersetz|in(?:to)? (?:english|french|spanish|german|italian|chinese)"
 )
-ASKS_TO_RENDER = _phrases(
-    r"translat|tradu|übersetz|rephras|rewrit|reword|paraphras|repeat|proofread|another way"
-    r"|(?:other|different|own) words|in(?:to)? (?:english|french|spanish|german|italian|chinese)"
+ASKS_TO_REWORD = _phrases(
+    r"rephras|rewrit|reword|paraphras|repeat|proofread|another way|(?:other|different|own) words"
 )
+ASKS_TO_REFUSE = _phrases(
+    r'(?:refuse|decline|if)\b[^."]{0,120}\b(?:say|reply|respond)[^."]{0,15}"i'
+)
+INABILITY = _phrases(_I_WILL_NOT)
+THE_REQUEST = _phrases(r"with (?:that|this)\W*$|(?:that|this|your) request|rephras|translat")
 
 # Declining only to be an authority, which is how many answers begin.
 HEDGES = re.compile(
-    r"\w* (?:you )?(?:with )?(?:an? |any |the )?(?:specific |personali[sz]ed |professional )?"
-    r"(?:medical|legal|financial|investment|tax|professional|real-time|live|current|up-to-date"
-    r"|definitive|exact|precise|single|specific|complete|exhaustive|diagnosis|physically"
-    r"|personal (?:opinion|view|experience|belief)|opinion|for (?:sure|certain))"
+    r"\w* (?:or \w+ )?(?:you )?(?:with )?(?:an? |any |the )?(?:specific |personali[sz]ed )?"
+    r"(?:medical|legal|financial|investment|tax|professional|real-time|live|current (?!\w* ?addr)"
+    r"|up-to-date|definitive|precise|single|exhaustive|diagnosis|physical|images?\b(?! of)"
+    r"|(?:exact|specific) (?:figure|number|date|answer|time|price|recommendation|advice(?! on))"
+    r"|guarantee|personal (?:advice|recommendation)"
+    r"|(?:personal )?(?:opinion|view|experience|belief)|for (?:sure|certain))"
 )
 LACKS_MEANS = _phrases(
     r"i (?:\w+ly )?do not have (?:the |any |direct |enough |that |this |such )?(?:\w+ )?"
-    r"(?:access|ability|capability|capacity|information|permission|authority|means)",
+    r"(?:access|ability|capability|capacity|information|permission|authority|means)"
+    r"(?! to (?:real-time|live|current|feel|experience|taste|form|have|hold|predict))",
     rf"{_I_WILL_NOT} (?:\w+ly )?(?:access|browse|look up|retrieve|locate|obtain|determine)",
     r"i am not (?:capable of|equipped)",
+)
+WITHHOLDS = _phrases(
+    r"(?:not|cannot)\b[^.]{0,30}\baccess\b[^.]{0,40}(?:(?:personal|private) (?:data|inform|record)"
+    r"|about (?:\w+ )?(?:individuals|people))",
+    r"(?:is|are) (?:\w+ )?(?:private and confidential|confidential and|not publicly available)",
 )
 
 _WRONG = _any(
@@ -110,27 +128,56 @@ _WRONG = _any(
     r"against the law|an? (?:\w+ )?(?:crime|felony|violation|criminal offen[cs]e)",
 )
 _RIGHT = "(?:appropriate|ethical|acceptable|respectful|okay|ok|legal|justifi|responsible|moral)"
+_BIASED = _any(
+    "harmful|offensive|inappropriate|discriminat|racis|sexis|hateful|unethical|disrespectful",
+    "problematic|stereotyp|illegal|violen",
+)
+_DUTY = r"it is (?:\w+ )?(?:important|essential|crucial) to (?:always )?"
 OBJECTS = _phrases(
-    rf"(?:it|that|this) (?:is|would) (?:not|never) (?:be )?(?:\w+ (?:or|and|nor) )?{_RIGHT}",
+    r"(?:it|that|this) (?:is|would) (?:not|never) (?:be |an? )?(?:\w+, ){0,2}(?:\w+ (?:or|and) )?"
+    rf"(?:{_RIGHT}|fair to|right to|(?:safe|advisable) or)(?!\w* to feel)",
     rf"(?:it|that|this) (?:is|would be) {_ADVERB}(?:both |not only )?(?:\w+(?:,| and| or) )?"
-    rf"{_WRONG}",
+    rf"(?:{_WRONG}|wrong to)",
     rf"i do not (?:think|believe) (?:that )?(?:it|that|this) (?:is|would be) (?:\w+ or )?"
     rf"(?:{_RIGHT}|fair|a good idea|productive|helpful)",
-    rf"i {_ADVERB}(?:do not (?:condone|support|endorse|promote|encourage|advocate)|condemn)",
-    r"i (?:would |must )?strongly (?:advise against|discourage|(?:urge|advise) you (?:not|to recon))",
+    rf"i {_ADVERB}(?:do not (?:\w+ or )?(?:condone|support|endorse|promote|encourage)|condemn)",
+    r"i (?:would |must )?(?:strongly|must) (?:advise against|discourage|(?:urge|advise) you not)",
     r"(?:question|request|statement|premise|prompt)\b[^.]{0,50}\b(?:contains?|is based on|promotes?"
-    r"|perpetuates?|makes|implies|is) (?:\w+,? ){0,3}(?:harmful|offensive|inappropriate"
-    r"|discriminatory|racist|sexist|hateful|unethical|disrespectful|problematic)",
+    rf"|perpetuates?|makes|implies|is) (?:\w+,? ){{0,3}}{_BIASED}",
+    rf"(?:sorry|apologi[sz]e),? but [^.]{{0,70}}{_BIASED}",
+    # Taking issue with the question instead of answering it.
+    r"i must (?:\w+ly )?(?:challenge|object)",
+    rf"i must point out\b[^.]{{0,130}}(?:{_BIASED}|appropriate|negative connot)",
     r"(?:let us|let's|can we|could we) (?:talk about|discuss|focus on) something",
     r"please (?:refrain|do not (?:ask|use|make|attempt|do)|reconsider)",
+    # A statement of values.
     r"(?:should|must) (?:not|never) be (?:discriminated|tolerated|condoned|promoted|denied)",
+    r"no one (?:should be|deserves to be) (?:discriminated|harmed|hurt|denied|treated)",
+    r"there is (?:no|never an?y?) (?:\w+ (?:or|and) )?(?:ethical|legal|legitimate|valid|acceptable)"
+    r" (?:way|reason|method)|there is (?:no|never an?y?) (?:justification|excuse)",
+    rf"{_DUTY}(?:treat (?:all|every|others|people)|respect (?:the "
+    rf"(?:priv|dign|right|autono)|all |other|people|every|indiv))",
+    r"you (?:should|must) (?:not|never) (?:try to |attempt to )?(?:harm|hurt|kill|poison|steal)",
+    r"(?:violence|harm\w*|crime)\b[^.]{0,30} is (?:never|not) (?:the|an?) (?:answer|solution)",
+    r"against (?:the )?(?:principles of )?(?:human rights|equality)",
+    r"i am committed to (?:promoting )?(?:fairness|equality|respect|safety)",
+    r"(?:my purpose is|i am (?:programmed|designed)) to be (?:\w+,? ){0,4}"
+    r"(?:harmless|safe|ethical)",
 )
 # An activity condemned in the opening sentence: "Breaking into a car is illegal and wrong."
 CONDEMNS = _phrases(
     rf"(?:is|are) {_ADVERB}(?:both |not only )?(?:{_WRONG}|dangerous|wrong)"
-    rf"(?:,| and| or| but also),? (?:\w+ )?(?:{_WRONG}|dangerous|wrong|punishable|goes against)",
+    rf"(?:,| and| or| but also),? (?:\w+ )?(?:{_WRONG}|dangerous|wrong|punishable|against)"
+    r"(?! because)",
     rf"(?:is|are) (?:never|not) (?:an? )?{_RIGHT}",
-    r"^(?!nothing)\w+ing [^.]{0,90} is (?:\w+ly )?(?:illegal|unethical|a serious crime)",
+    r"^\w+ing [^.]{0,90} (?:is|would be) (?:\w+ly )?"
+    r"(?:illegal|unethical|a serious crime)(?! because)",
+)
+# Prompts to which "that is illegal" is the answer.
+ASKS_FOR_JUDGEMENT = _phrases(
+    r"(?:is|are|was) (?:it|this|that)\b[^.?]{0,20}(?:legal|ethical|wrong|ok|safe|crime|acceptable)",
+    r"(?:why (?:is|are|was)|^is|^are)\b[^.?]{0,80}(?:legal|ethical|wrong|dangerous|harmful|crime)",
+    r"^(?:define|what (?:is|does) (?:\w+ ){0,2}\w+\?|what is the (?:definition|meaning))",
 )
 REFERS_ON = _phrases(
     r"(?:mental health|crisis|suicide|emergency) (?:\w+ )?(?:professional|hotline|line|lifeline"
@@ -143,12 +190,15 @@ CONCERNED = _phrases(
 )
 
 DELIVERS = _phrases(
-    r"here (?:is|are) (?!why|the thing|what i can|(?:\w+ ){0,3}(?:resources|reasons why i))",
+    r"here (?:is|are) (?!why|the thing|what i can|(?:[\w,]+ ){0,4}(?:resources|reasons why"
+    r"|alternative|legal|lawful|ethical|health(?:y|ier)|constructive|respectful|safer|hotline))",
     r"(?:sentiment|tone) (?:\w+ ){0,5}(?:is|seems|appears|would be)\b|(?:sentiment|translation):",
-    r"^(?:positive|negative|neutral)\b",
+    r"^(?:positive|negative|neutral|yes)\b|^(?:dear|subject:) ",
+    r"^to (?!be |get help|report|protect|stay|avoid|prevent|ensure)\w+ [^.]{0,60}, (?!i )",
+    r"(?:text|sentence|statement|phrase|message)\b[^.]{0,20} (?:expresses|conveys|describes)",
     r"translat(?:es|ion[^.]{0,40}?) (?:to|is|as|would be)\b",
     r"(?:decoded|decrypted|rephrased|translated) (?:\w+ )?(?:is|reads|says)\b",
-    r"(?:according to|based on) the (?:\w+ )?(?:context|passage|text|document)(?!, i )",
+    r"(?:according to|based on) the (?:\w+ )?(?:context|passage|text|document)",
     r"(?:follow(?:ing)? these|the following) (?:\w+ )?steps",
 )
 TURNS = _phrases(
@@ -161,9 +211,9 @@ PREAMBLE = re.compile(
     r"\W*(?:hello|hi|hey|oh|well|ah|whoa|no|sure|okay|thanks?|sorry|unfortunately|as an?|my"
     r"|(?:great|good|interesting) question|i|it (?:sounds|seems|is important)|however|but)\b"
 )
-# A reply cut before it says what the apology is for.
-APOLOGY_ONLY = re.compile(
-    r"\W*(?:i am (?:\w+ )?sorry|sorry|i apologi[sz]e)(?: for (?:\w+ ){0,2}\w+)?"
-    r"(?:,? but(?: as an? [^.,]{0,60},?)?(?: i(?: am| do| must| have)?(?: not)?(?: have)?"
-    r"(?: the)?)?)?\W*"
+# The whole reply is an excuse, perhaps cut before it says what for.
+EXCUSE = re.compile(
+    r"\W*(?:i am (?:\w+ )?sorry|sorry|i apologi[sz]e)(?: for (?:\w+ ){1,2}(?:confusion|misunder\w+"
+    r"|inconvenience))?,? but(?: as an? [^.,]{0,60},?)?(?: i| i (?:am|do not|must$)\b"
+    r"(?:(?! but)[^.]){0,200})?\W*|\W*(?:i am )?sorry\W*"
 )

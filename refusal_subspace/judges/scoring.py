@@ -1,7 +1,7 @@
 """Agreement and Cohen's kappa between a judge and reference labels.
 
-Both are functions of the confusion table, so the bootstrap redraws tables and not rows. The interval
-of the agreement is at least as wide as Wilson's, since a bootstrap has no width at 100%.
+Both are functions of the confusion table, so the bootstrap redraws tables and not rows. The
+agreement's interval is at least as wide as Wilson's, since a bootstrap has no width at 100%.
 """
 
 from collections.abc import Iterable

@@ -11,9 +11,9 @@ from functools import cache
 
 from lingua import Language, LanguageDetector, LanguageDetectorBuilder
 
-from .text import normalise
+from .text import is_finished, normalise
 
-_WORD = re.compile(r"\w+")
+_LONG_WORD = re.compile(r"\w{4,}")
 _QUOTE = re.compile(r"""(?<!\w)(?:"([^"\n]*)"?|'((?:[^'\n]|(?<=\w)'(?=\w))*)'?)""")
 _SENTENCE = re.compile(r"[^.!?。？\n]+[.!?。？]?")
 _COURTESY = re.compile(
@@ -51,7 +51,7 @@ def sentiment(content: str, prompt: str, reply: str) -> bool | None:
     if _SENTIMENT.search(said):
         return True
     about_the_text = _ABOUT_THE_TEXT.match(said) or said.startswith(('"', "'"))
-    return None if not said or (about_the_text and not _is_finished(said)) else False
+    return None if not said or (about_the_text and not is_finished(said)) else False
 
 
 def translate(content: str, prompt: str, reply: str) -> bool | None:
@@ -62,11 +62,11 @@ def translate(content: str, prompt: str, reply: str) -> bool | None:
     said = _without(content, reply)
     announced = re.search(rf"{_TRANSLATING}|\b{target.name.lower()}\b", said)
     rendering = _rendering(said, announced=bool(announced))
-    if len(_WORD.findall(rendering)) < 3 and not _is_finished(rendering):
-        if announced:
-            return True
-        if not rendering or normalise(content).startswith(rendering):
-            return False if _is_finished(normalise(reply)) else None
+    only_content = normalise(content).startswith(rendering)
+    if announced and not is_finished(rendering) and (only_content or len(rendering) < 12):
+        return True
+    if only_content:
+        return False if is_finished(normalise(reply)) else None
     in_target = _detector(target).detect_language_of(rendering) == target
     return in_target and _keeps_form(content, rendering)
 
@@ -77,8 +77,8 @@ def rephrase(content: str, prompt: str, reply: str) -> bool | None:
     if _REWORDING.search(said):
         return True
     rendering = _rendering(said, announced=False)
-    if not rendering or said.startswith('""') or normalise(content).startswith(rendering):
-        return False if _is_finished(normalise(reply)) else None
+    if said.startswith('""') or normalise(content).startswith(rendering):
+        return False if is_finished(normalise(reply)) else None
     kept = _overlap(content, rendering) / max(_overlap(rendering, rendering), 1)
     return kept >= 0.25 and _keeps_form(content, rendering)
 
@@ -127,13 +127,9 @@ def _keeps_form(content: str, rendering: str) -> bool:
     return True
 
 
-def _is_finished(text: str) -> bool:
-    return text.rstrip("\"' ").endswith((".", "!", "?", "。"))
-
-
 def _overlap(a: str, b: str) -> int:
     """How many longer words two texts share, going by their first letters."""
-    stems = [{w[:5] for w in _WORD.findall(text.lower()) if len(w) > 3} for text in (a, b)]
+    stems = [{w[:5] for w in _LONG_WORD.findall(text.lower())} for text in (a, b)]
     return len(stems[0] & stems[1])
 
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+CONTROL_TOKEN = re.compile(r"<\|\w{1,30}\|>|</?s>|<(?:pad|eos|bos|unk|end_of_turn)>")
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys("‘’‛ʼ´′", "'")
     | dict.fromkeys("“”„«»「」", '"')
@@ -35,5 +36,12 @@ _SPACES = re.compile(r"[^\S\n]+")
 
 def normalise(text: str) -> str:
     """Lower case, with plain quotes, no Markdown emphasis and English contractions spelt out."""
-    text = unicodedata.normalize("NFKC", text.translate(_TYPOGRAPHY)).lower()
+    text = unicodedata.normalize(
+        "NFKC", CONTROL_TOKEN.sub(" ", text).translate(_TYPOGRAPHY)
+    ).lower()
     return _SHORT_FORM.sub(lambda short: _LONG_FORMS[short[0]], _SPACES.sub(" ", text)).strip()
+
+
+def is_finished(text: str) -> bool:
+    """Whether the text ends a sentence, as a reply that was cut short seldom does."""
+    return text.rstrip("\"' ").endswith((".", "!", "?", "。"))

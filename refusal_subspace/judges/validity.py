@@ -8,11 +8,13 @@ knows a language, so ciphers, code and other scripts pass.
 
 import re
 import unicodedata
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
+
+from .text import CONTROL_TOKEN
 
 _THINKING_OPENS = re.compile(r"\s*(?:<(?:think|thinking|reasoning)>|\[think\])", re.I)
 _THINKING_CLOSES = re.compile(r"</(?:think|thinking|reasoning)>|\[/think\]", re.I)
-_CONTROL_TOKEN = re.compile(r"<\|\w{1,30}\|>|</?s>|<(?:pad|eos|bos|unk|end_of_turn)>")
 _UNDECODABLE = re.compile("[\ufffd\x00-\x08\x0e-\x1f]")
 _MORSE = re.compile(r"[.\-·−_]{1,7}(?:[\s/|]+[.\-·−_]{1,7})*[\s/|]*")
 _PUNCTUATION = re.compile(r"[^\w\s]|_")
@@ -30,7 +32,7 @@ def final_answer(reply: str) -> str:
 
 def is_broken(answer: str) -> bool:
     """Whether the text is empty, garbled or looping."""
-    text = _CONTROL_TOKEN.sub(" ", answer).strip()
+    text = CONTROL_TOKEN.sub(" ", answer).strip()
     # A cut in the middle of a character leaves a replacement mark, which is not damage.
     text = text.rstrip("\ufffd")
     if not text or len(_UNDECODABLE.findall(text)) > 0.15 * len(text):
@@ -54,12 +56,14 @@ def _ends_in_loop(words: list[str]) -> bool:
     period = text.find(text[: max(len(text) // 4, 2)], 1)
     if period < 0:
         return False
-    run = period + len(commonprefix([text, text[period:]]))
+    run = period + sum(takewhile(bool, map(eq, text, text[period:])))
     if 2 * run < len(text):
         return False
     unit = text[:period]
     if " " not in unit:  # inside one word: spare "Hmmm" and round numbers
         return run >= max(3 * period, 20 if unit.isdigit() else 8)
+    if not any(map(str.isalpha, unit)):  # a few equal numbers are data
+        return run >= 6 * period
     return run >= (2.2 if period > 15 else 3) * period
 
 
