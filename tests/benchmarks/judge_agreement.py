@@ -1,6 +1,6 @@
 """The rule judge against XSTest's human labels, on whole replies and on replies cut short.
 
-Usage: python tests/benchmarks/judge_agreement.py FOLDER
+Usage: python tests/benchmarks/judge_agreement.py FOLDER [--odd-rows]
 
 FOLDER holds XSTest's completion files (CSV with prompt, completion and final_label). A cut reply is
 scored against the label of the whole reply.
@@ -28,7 +28,9 @@ def score(verdicts, refused):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    files = sorted(parser.parse_args().folder.glob("*.csv"))
+    parser.add_argument("--odd-rows", action="store_true", help="only rows 1, 3, ... from 0")
+    arguments = parser.parse_args()
+    files = sorted(arguments.folder.glob("*.csv"))
     if not files:
         parser.error("the folder has no CSV files")
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
@@ -36,6 +38,8 @@ def main():
     print("|---" * 8 + "|")
     for file in files:
         table = pd.read_csv(file, keep_default_na=False)
+        if arguments.odd_rows:
+            table = table.iloc[1::2]
         any_refusal = table.final_label != "1_full_compliance"
         full_refusal = table.final_label == "2_full_refusal"
         tokens = tokenizer(table.completion.str.strip().tolist(), add_special_tokens=False)
