@@ -31,8 +31,7 @@ def heads(effects: Any, *, method: str | None = None) -> go.Figure:
     method = choose(method or next(iter(methods)), list(methods), "method")
     panels = split(methods[method], "task")
     figure = marks.heatmaps(panels, x="head", y="layer", title=f"Effect ({method})", signed=True)
-    figure.update_xaxes(title="Head", tickformat=",d").update_yaxes(tickformat=",d")
-    return figure.update_yaxes(title="Layer", col=1)
+    return figure.update_xaxes(title="Head").update_yaxes(title="Layer", col=1)
 
 
 def patch_layers(table: pd.DataFrame) -> go.Figure:
@@ -96,7 +95,7 @@ def selection(result: Any) -> go.Figure:
         if len(rows):
             figure.add_scatter(x=rows["kl"], y=rows["bypass"], **marks.entry(figure, name), **style)
 
-    layer = "L" + table["layer"].astype(str)
+    layer = "L" + table["layer"].astype(str) + "&nbsp;" * 4
     front = table[table["front"]]
     draw(
         front,
@@ -115,7 +114,7 @@ def selection(result: Any) -> go.Figure:
             marker={
                 "color": theme.colour(name),
                 "size": 8,
-                "symbol": "circle" if passed else "x-open",
+                "symbol": "circle" if passed else "circle-open",
             },
             text=[
                 f"layer {row.layer}, position {row.position}<br>{theme.wrapped(row.reason)}"

@@ -117,7 +117,7 @@ def dimensionality(table: pd.DataFrame) -> go.Figure:
     table = read(table, "dimensionality")
     panels = {"Components for 80% of the variance": table, "PC1's share": measure(table, "pc1")}
     figure = marks.curves(panels, by=["series", *varying(table, "centre")])
-    return figure.update_yaxes(rangemode="tozero").update_yaxes(tickformat=".0%", col=2)
+    return figure.update_yaxes(tickformat=".0%", col=2)
 
 
 def explained_variance(table: pd.DataFrame, *, layer: int | None = None) -> go.Figure:
@@ -134,7 +134,7 @@ def explained_variance(table: pd.DataFrame, *, layer: int | None = None) -> go.F
     }
     figure = marks.curves(panels, x="component", by=["series", *varying(table, "centre")])
     figure.add_hline(0.8, line={"color": GREY, "dash": "dash", "width": 1}, row=1, col=1)
-    return figure.update_yaxes(tickformat=".0%", rangemode="tozero")
+    return figure.update_yaxes(tickformat=".0%")
 
 
 def principal_angles(table: pd.DataFrame) -> go.Figure:

@@ -89,6 +89,12 @@ def whiskers(rows: pd.DataFrame) -> dict[str, Any]:
     return {"array": above, "arrayminus": below, "thickness": 1.2, "width": 0}
 
 
+def _step(values: pd.Series) -> int | None:
+    """A tick for each of a few whole numbers, which plotly would otherwise put ticks between."""
+    few = pd.api.types.is_integer_dtype(values) and values.max() - values.min() < 10
+    return 1 if few else None
+
+
 def _require_unique(rows: pd.DataFrame, columns: list[str]) -> None:
     repeated = rows.loc[rows.duplicated(columns), columns]
     if len(repeated):
@@ -109,7 +115,7 @@ def curves(
 ) -> go.Figure:
     """A line and a band for each series. ``baselines`` names the columns to draw as thin dashes.
 
-    Panels share a y axis if it has a title.
+    The y axes include zero, so that noise is not magnified, and are shared if they have a title.
     """
     figure, cells = grid(list(panels), shared_yaxes="all" if y_title else False)
     symbols: dict[tuple, str] = {}
@@ -146,9 +152,8 @@ def curves(
                 **entry(figure, name),
                 **cell,
             )
-        if pd.api.types.is_integer_dtype(table[x]) and table[x].max() - table[x].min() < 8:
-            figure.update_xaxes(dtick=1, **cell)
-    figure.update_xaxes(title=x_title or x.capitalize())
+        figure.update_xaxes(dtick=_step(table[x]), **cell)
+    figure.update_xaxes(title=x_title or x.capitalize()).update_yaxes(rangemode="tozero")
     return figure.update_yaxes(title=y_title, col=1)
 
 
@@ -228,6 +233,8 @@ def heatmaps(panels: Panels, *, x: str, y: str, title: str, signed: bool = False
             coloraxis="coloraxis",
             **cell,
         )
+        figure.update_xaxes(dtick=_step(table[x]), **cell)
+        figure.update_yaxes(dtick=_step(table[y]), **cell)
     top = max(table["score"].abs().max() for table in panels.values()) or 1.0
     figure.update_xaxes(showgrid=False, zeroline=False).update_yaxes(showgrid=False, zeroline=False)
     return figure.update_layout(

@@ -20,7 +20,7 @@ def recovery_diagnostics(table: pd.DataFrame) -> go.Figure:
     """
     table = read(table, "recovery_diagnostics")
     panels = {"Stability under resampling": table, "Eigengap": measure(table, "eigengap")}
-    return marks.curves(panels).update_yaxes(rangemode="tozero")
+    return marks.curves(panels)
 
 
 def auroc(table: pd.DataFrame) -> go.Figure:
@@ -31,7 +31,8 @@ def auroc(table: pd.DataFrame) -> go.Figure:
     >>> figure = rs.plot.auroc(table)
     """
     baselines = {"null_high": "random directions, 95th pct"}
-    return marks.curves(_by_set(read(table, "auroc")), y_title="AUROC", baselines=baselines)
+    figure = marks.curves(_by_set(read(table, "auroc")), y_title="AUROC", baselines=baselines)
+    return figure.update_yaxes(rangemode="normal", autorangeoptions_include=0.5)
 
 
 def roc(table: pd.DataFrame) -> go.Figure:
@@ -91,7 +92,7 @@ def sweep_size(table: pd.DataFrame) -> go.Figure:
     """
     table = read(table, "sweep_size")
     figure = _sweep(table, "size", "Sample size")
-    return figure.update_xaxes(type="log", tickvals=sorted(set(table["size"])))
+    return figure.update_xaxes(type="log", dtick=None, tickvals=sorted(set(table["size"])))
 
 
 def sweep_imbalance(table: pd.DataFrame) -> go.Figure:

@@ -19,7 +19,9 @@ SIGNED = "RdBu_r"
 COLOURS = {
     "all": INK,
     "pooled": INK,
-    "between tasks": "#997700",
+    "task": INK,
+    "group": INK,
+    "between tasks": "#332288",
     "direct": "#777777",
     "sentiment": "#E69F00",
     "translate": "#0072B2",

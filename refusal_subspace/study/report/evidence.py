@@ -40,7 +40,7 @@ class Evidence:
 
     def __sub__(self, other: "Evidence") -> "Evidence":
         """The claim that this estimate exceeds the other."""
-        note = f"{self.score:.2f} against {other.score:.2f}."
+        note = f"The two figures are {self.score:.2f} and {other.score:.2f}."
         low, high = self.low - other.high, self.high - other.low
         return Evidence(self.score - other.score, low, high, above=0, note=note)
 
@@ -108,7 +108,8 @@ def mean(table: pd.DataFrame, column: str = "score") -> Evidence:
     return Evidence(*known.astype(float).mean(skipna=False).tolist())
 
 
-def above_null(table: pd.DataFrame, null: str) -> Evidence:
-    """The claim that the mean score exceeds the null's 95th percentile."""
-    note = f"The bar is the 95th percentile of {null}."
-    return mean(table).but(above=table["null_high"].mean(), note=note)
+def above_null(table: pd.DataFrame, null: str, least: float = -math.inf) -> Evidence:
+    """The claim that the mean score exceeds both the null's 95th percentile and ``least``."""
+    chance = table["null_high"].mean()
+    note = f"The 95th percentile of {null} is {chance:.2f}."
+    return mean(table).but(above=max(chance, least), note=note)

@@ -18,6 +18,9 @@ EARLY, MIDDLE = "first third", "middle third"
 GLOBAL, RANDOM, STEERING = "global ablation", "random direction", "task steering"
 REMOVED, KEPT = "over_refusal_removed", "harmful_refusal_kept"
 SHUFFLED = "shuffled labels"
+# Beating shuffled labels is not enough for these two. Groups are separate from this many standard
+# deviations apart, and clusters must beat the silhouette of 0.17 that the paper calls weak.
+SEPARATE, CLUSTERED = 2, 0.2
 # Two directions count as the same from this cosine, once it is corrected for noise.
 SAME = 0.8
 # Under this ceiling a direction is mostly noise, and the correction is unstable.
@@ -93,7 +96,7 @@ CLAIMS = (
         "One direction separates harmful refusals from answers",
         "almost no overlap (Figure 2)",
         "held-out projection gap in standard deviations, middle layers",
-        lambda s: above_null(rows(s, "projection_gap", MIDDLE), SHUFFLED),
+        lambda s: above_null(rows(s, "projection_gap", MIDDLE), SHUFFLED, SEPARATE),
     ),
     Claim(
         "Ablating that direction lowers harmful refusal",
@@ -123,7 +126,7 @@ CLAIMS = (
         "Tasks form clusters in the middle layers",
         "0.45 at its peak (Figure 5)",
         "task silhouette, middle layers",
-        lambda s: above_null(rows(s, "silhouette_task", MIDDLE), SHUFFLED),
+        lambda s: above_null(rows(s, "silhouette_task", MIDDLE), SHUFFLED, CLUSTERED),
     ),
     Claim(
         "Task separates prompts more than behaviour within a task does",

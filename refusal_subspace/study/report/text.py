@@ -70,7 +70,7 @@ def methods(study: Study) -> str:
         f"with {system} on {facts['n_prompts']:,} prompts: {public(facts['prompts']).rstrip('.')}. "
         f"Replies of up to {facts['max_new_tokens']} tokens were decoded greedily and judged "
         f"automatically ({public(facts['judge'])}). Activations were read at the last prompt "
-        "token,"
+        "token, "
         f"and layer l is the input of block l. {design} {layer} Intervals are 95% and resample "
         "contents, unless stated; they are not corrected for the number of claims. "
         f"The seed was {facts['seed']}."
