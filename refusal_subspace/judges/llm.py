@@ -55,7 +55,7 @@ class LLMJudge(Judge):
     raises `RuntimeError`.
 
     Args:
-        base_url: The endpoint. Prompts and replies go there and nowhere else.
+        base_url: The endpoint. Redirects from it are not followed.
         model: The judge model's name at that endpoint.
         api_key: The key, if the endpoint needs one. It is never read from the environment.
         cache: An SQLite file of request hashes and verdicts, or None to keep nothing.
