@@ -6,6 +6,7 @@ which removes the first effect. `ceiling` measures the second.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import combinations, pairwise
 from typing import Any
 
@@ -153,12 +154,12 @@ def task_cosines(
             "task_cosines needs 2 tasks that each have 2 refused and 2 answered prompts in shared "
             f"wordings, and found {found}."
         )
-    records = (
-        {"group": group, "a": a, "b": b} | record
-        for group, entries in tasks.items()
-        for (a, first, within), (b, second, _) in combinations(entries, 2)
-        for record in _cosines(first, second, within, layers, resamples, seed)
-    )
+    records = []
+    for group, entries in tasks.items():
+        for (a, first, within), (b, second, _) in combinations(entries, 2):
+            with suppress(TooFewPrompts):
+                found = _cosines(first, second, within, layers, resamples, seed)
+                records += [{"group": group, "a": a, "b": b} | record for record in found]
     return table(records, f"layer group a b {COLUMNS}")
 
 
@@ -179,6 +180,10 @@ def _cosines(
         rows = level == index
         nulls[:, rows] = shuffled(side[rows], units[rows], resamples, seed + index)
     cells = Cells(np.vstack([side, np.where(masks, side, -1), nulls]), units, level)
+    if not cells.crossed_pairs[0].trace():
+        raise TooFewPrompts(
+            "Separating a cosine from its noise needs a group with 2 contents, and each has 1."
+        )
     halved, contents = slice(1, 1 + len(masks)), fewest_contents(group, units)
 
     counts = rearrange(cells.counts, "r (level side) -> r level side", side=2)

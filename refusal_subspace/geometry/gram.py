@@ -49,8 +49,8 @@ def squared_distances(products: Float[np.ndarray, "row row"]) -> Float[np.ndarra
 
 def double_centred(matrix: Float[np.ndarray, "row row"]) -> Float[np.ndarray, "row row"]:
     """The Gram matrix of the same rows, centred on their own mean."""
-    matrix = matrix - matrix.sum(0) / max(1, len(matrix))
-    matrix -= matrix.sum(1, keepdims=True) / max(1, len(matrix))
+    matrix = matrix - matrix.mean(0)
+    matrix -= matrix.mean(1, keepdims=True)
     return matrix
 
 
@@ -62,7 +62,7 @@ def top_eigen(
     if size <= max(DENSE, 2 * count):
         values, vectors = np.linalg.eigh(matrix @ np.eye(size, dtype=matrix.dtype))
     else:
-        start = np.random.default_rng(0).standard_normal(size).astype(matrix.dtype)
+        start = np.random.default_rng(0).standard_normal(size, dtype=matrix.dtype)
         values, vectors = eigsh(matrix, count, which="LA", v0=start, ncv=2 * count + 8, tol=1e-6)
     return values[::-1][:count], vectors.T[::-1][:count]
 

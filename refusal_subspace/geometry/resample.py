@@ -41,7 +41,11 @@ def bootstrap_weights(
 
 
 def mean_interval(
-    values: ArrayLike, units: ArrayLike | None = None, *, weights: ArrayLike | None = None, inflation: float = 1.0
+    values: ArrayLike,
+    units: ArrayLike | None = None,
+    *,
+    weights: ArrayLike | None = None,
+    inflation: float = 1.0,
 ) -> tuple[float, float, float]:
     """A mean and its 95% interval, allowing for rows that share a content.
 

@@ -1,14 +1,18 @@
 """How many principal components a group's activations need.
 
 A spectrum depends on the sample's size, so groups are compared on random subsets of equal size.
-Each subset's spectrum is that of a block of the group's Gram matrix, recentred.
+Each subset's spectrum is that of a block of the group's Gram matrix, recentred. Half a sample has
+too different a spectrum to stand for the whole, so intervals come from a jackknife that removes a
+fifth of a subset, content by content.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from scipy.special import expit, logit
 
 from ..values import Activations
@@ -25,16 +29,42 @@ from .gram import (
 from .inputs import (
     check_groups,
     each_layer,
-    membership,
     numbered,
     shared_units,
     table,
 )
-from .resample import half_margin, halves
+from .resample import NAN, t_quantile
 
 THRESHOLD = 0.8
 SUBSETS = 20
 Groups = str | Sequence[str] | None
+
+
+class Spectra(NamedTuple):
+    """One group's shares of variance: in each subset, and in each less a fifth, taken in turn."""
+
+    whole: Float[np.ndarray, "subset component"]
+    reduced: Float[np.ndarray, "resample component"]
+    contents: int
+    #: The part of the group's contents that a subset holds.
+    reach: float
+
+    def margin(self, statistic: Callable[[np.ndarray], np.ndarray]) -> float:
+        """Half the width of a 95% interval for a statistic's mean over the subsets."""
+        (resamples, n), whole = self.reduced.shape, statistic(self.whole)
+        if min(resamples, self.contents) < 2:
+            return NAN
+        removed = max(1, n // 5)
+        changes = statistic(self.reduced) - np.resize(whole, resamples)
+        variance = changes.var(ddof=1) * (n - removed) / removed * self.reach
+        freedom = 1 / (1 / (self.contents - 1) + 1 / (resamples - 1))
+        return t_quantile(freedom) * float(np.sqrt(variance + whole.var() / len(whole)))
+
+    def cumulative(self, k: int) -> Float[np.ndarray, " 3"]:
+        """The share of the first k components and its interval, found on the logit scale."""
+        share = min(self.whole[:, :k].sum(1).mean(), 1)
+        margin = self.margin(lambda shares: logit(shares[:, :k].sum(1).clip(1e-6, 1 - 1e-6)))
+        return np.array([share, *expit(logit(share) + np.array([-margin, margin]))])
 
 
 def dimensionality(
@@ -45,7 +75,7 @@ def dimensionality(
     groups: Groups = None,
     size: int | None = None,
     layers: Layers = None,
-    resamples: int = 60,
+    resamples: int = 40,
     seed: int = 0,
 ) -> pd.DataFrame:
     """n80, the number of principal components that explain 80% of the variance, by layer.
@@ -69,18 +99,16 @@ def dimensionality(
         share as `pc1`, `pc1_low` and `pc1_high`. Intervals are for the mean over samples of size n.
     """
     records = []
-    for key, whole, halved, contents in _spectra(
-        acts, by, centre, groups, size, layers, resamples, seed
-    ):
-        needed = components_needed(whole)
-        score, smooth = np.ceil(needed).mean(), needed.mean()
-        # Half the prompts need fewer components, so their spread carries over as a ratio.
-        ratio = np.exp(half_margin(np.log(components_needed(halved) + 0.5), contents))
-        low, high = np.array([1 / ratio, ratio]) * (smooth + 0.5)
-        pc1, pc1_low, pc1_high = _share(whole[:, 0], halved[:, 0], contents)
+    for key, spectra in _spectra(acts, by, centre, groups, size, layers, resamples, seed):
+        needed = components_needed(spectra.whole)
+        # Rounding up adds half a component on average, and would hide small changes.
+        ratio = np.exp(spectra.margin(lambda shares: np.log(components_needed(shares) + 0.5)))
+        score, middle = np.ceil(needed).mean(), needed.mean() + 0.5
+        pc1, pc1_low, pc1_high = spectra.cumulative(1)
         records.append(
             key
-            | {"score": score, "low": np.clip(low, 1, score), "high": np.maximum(high, score)}
+            | {"score": score, "low": np.clip(middle / ratio, 1, score)}
+            | {"high": np.maximum(middle * ratio, score)}
             | {"pc1": pc1, "pc1_low": pc1_low, "pc1_high": pc1_high}
         )
     return table(records, "layer series centre n score low high pc1 pc1_low pc1_high")
@@ -95,7 +123,7 @@ def explained_variance(
     size: int | None = None,
     components: int = 50,
     layers: Layers = None,
-    resamples: int = 60,
+    resamples: int = 40,
     seed: int = 0,
 ) -> pd.DataFrame:
     """The share of variance in each leading principal component, by layer.
@@ -108,21 +136,18 @@ def explained_variance(
 
     Returns:
         `layer`, `series`, `centre`, `component` (from 1), `share`, `cumulative`, `low`, `high` and
-        `n`. The interval is for `cumulative`, and is NaN past n / 4 components, where half of the
-        sample has too few left to show its spread.
+        `n`. The interval is for `cumulative`, and is NaN past n / 2 components, where the
+        jackknife has too few prompts left to show its spread.
     """
     records = []
-    for key, whole, halved, contents in _spectra(
-        acts, by, centre, groups, size, layers, resamples, seed
-    ):
+    for key, spectra in _spectra(acts, by, centre, groups, size, layers, resamples, seed):
         count = min(components, acts.d_model, key["n"] - (centre == "own"))
-        for k, share in enumerate(whole.mean(0)[:count], start=1):
-            draws = halved[:, :k].sum(1) if k <= max(1, key["n"] / 4) else np.empty(0)
-            cumulative, low, high = _share(whole[:, :k].sum(1), draws, contents)
+        for k, share in enumerate(spectra.whole.mean(0)[:count], start=1):
+            cumulative, low, high = spectra.cumulative(k)
             records.append(
                 key
                 | {"component": k, "share": share, "cumulative": cumulative}
-                | {"low": low, "high": high}
+                | ({"low": low, "high": high} if k <= key["n"] / 2 else {"low": NAN, "high": NAN})
             )
     return table(records, "layer series centre component share cumulative low high n")
 
@@ -162,53 +187,55 @@ def _spectra(
     layers: Layers,
     resamples: int,
     seed: int,
-) -> Iterator[tuple[dict, Float[np.ndarray, "subset share"], np.ndarray, int]]:
-    """For each series and layer: its key, its subsets' shares, its halves' shares, its contents."""
+) -> Iterator[tuple[dict, Spectra]]:
     series, reference = pick_series(acts, by, centre, groups)
     if size is not None and size < 3:
         raise ValueError(f"size must be 3 or more, not {size}.")
     n = min(size or len(acts), *map(len, series.values()))
+    fewest = min(part.units().max() + 1 for part in series.values())
     for name, part in series.items():
         check_size(len(part), "A spectrum")
         rng, rows = np.random.default_rng(seed), len(part)
         units = shared_units(part, *reference)
-        masks = halves(membership(part, *reference), units, resamples, seed)
-        subsets = _draw(np.ones((1 if n == rows else SUBSETS, rows), dtype=bool), n, rng)
-        half_subsets = _draw(masks[:, :rows], n, rng)
-        answered = masks[:, rows:].astype(np.float32)
-        answered /= answered.sum(-1, keepdims=True).clip(1)
+        subsets = [_subset(part, n, fewest, rng) for _ in range(1 if n == rows else SUBSETS)]
+        order = rng.random((resamples, units.max() + 1))[:, units]
+        kept = [
+            subset[np.argsort(rank[subset])[: n - max(1, n // 5)]]
+            for rank, subset in zip(order, cycle(subsets))
+        ]
+        # Each jackknife sample is centred on its own answered mean, whose noise then counts too.
+        answered = order[:, rows:].argsort().argsort() < 0.8 * (len(units) - rows)
+        weights = (answered / answered.sum(-1, keepdims=True).clip(1)).astype(np.float32)
         contents = len(np.unique(units[:rows]))
-        key = {"series": name, "centre": centre, "n": n}
+        reach = float(np.mean([len(np.unique(units[subset])) for subset in subsets])) / contents
         for layer, x in each_layer(layers, part, *reference):
+            if is_constant(x[:rows]):
+                continue
             x = x - mean(x[rows:] if reference else x).astype(x.dtype)
             products = gram(x[:rows])
+            whole, reduced = ((products[np.ix_(s, s)] for s in draws) for draws in (subsets, kept))
             if reference:
-                # Each half is centred on its own answered mean, whose noise then counts too.
-                shifts = answered @ x[rows:]
+                shifts = weights @ x[rows:]
                 pulls = shifts @ x[:rows].T - (shifts**2).sum(-1, keepdims=True) / 2
-                whole = (products[np.ix_(kept, kept)] for kept in subsets)
-                halved = (
-                    products[np.ix_(kept, kept)] - np.add.outer(pull[kept], pull[kept])
-                    for kept, pull in zip(half_subsets, pulls, strict=True)
+                reduced = (
+                    block - np.add.outer(pull[s], pull[s])
+                    for block, pull, s in zip(reduced, pulls, kept, strict=True)
                 )
             else:
-                whole, halved = (
-                    (double_centred(products[np.ix_(kept, kept)]) for kept in draws)
-                    for draws in (subsets, half_subsets)
+                whole, reduced = (
+                    (double_centred(b) for b in blocks) for blocks in (whole, reduced)
                 )
-            if not is_constant(x[:rows]):
-                yield (
-                    {"layer": layer} | key,
-                    variance_shares(whole, n),
-                    variance_shares(halved, n),
-                    contents,
-                )
+            spectra = Spectra(
+                variance_shares(whole, n), variance_shares(reduced, n), contents, reach
+            )
+            yield {"layer": layer, "series": name, "centre": centre, "n": n}, spectra
 
 
-def _draw(
-    masks: Bool[np.ndarray, "draw row"], most: int, rng: np.random.Generator
-) -> list[Int[np.ndarray, " kept"]]:
-    return [rng.permutation(np.flatnonzero(mask))[:most] for mask in masks]
+def _subset(acts: Activations, n: int, contents: int, rng: np.random.Generator) -> np.ndarray:
+    """n rows from that many contents, or as few more as hold n: n80 grows with both counts."""
+    units = acts.units()
+    rank = rng.permutation(units.max() + 1)[units]
+    return rng.permutation(np.flatnonzero(rank <= max(contents - 1, np.sort(rank)[n - 1])))[:n]
 
 
 def variance_shares(
@@ -227,10 +254,3 @@ def components_needed(shares: Float[np.ndarray, "block component"]) -> Float[np.
     """n80 before rounding up: the last component counts by the part of it that is needed."""
     missing = THRESHOLD - (shares.cumsum(-1) - shares)
     return (missing / shares.clip(1e-30)).clip(0, 1).sum(-1)
-
-
-def _share(whole: np.ndarray, halved: np.ndarray, contents: int) -> np.ndarray:
-    """A share of variance and its interval, worked out on the logit scale."""
-    share = min(whole.mean(), 1)
-    margin = half_margin(logit(halved.clip(1e-6, 1 - 1e-6)), contents)
-    return np.array([share, *expit(logit(share) + np.array([-margin, margin]))])
