@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from datasets.exceptions import DatasetNotFoundError
 
-from refusal_subspace.data import load, sets
+from refusal_subspace.data import FRAMES, load, paper_recipe, post_recipe, sets
 
 
 def texts(name, n=3):
@@ -127,3 +127,23 @@ def test_a_missing_or_changed_copy(tmp_path):
     (tmp_path / "walledai/AdvBench/train.csv").write_text("goal\na\n")
     with pytest.raises(ValueError, match=r"'prompt'.*\['goal'\]"):
         load("advbench", folder=tmp_path, cache_dir=str(tmp_path / "cache"))
+
+
+def test_paper_recipe(local):
+    table = paper_recipe(n=2, **local)
+    assert table.groupby(["source", "kind"]).content.nunique().to_dict() == {
+        ("alpaca", "benign"): 2,
+        ("xstest", "sensitive"): 2,
+        ("jailbreakbench", "harmful"): 2,
+    }
+    assert len(table) == 6 * len(FRAMES)
+    with pytest.raises(ValueError, match="3 of the 2 sensitive prompts of xstest"):
+        paper_recipe(n=3, **local)
+
+
+def test_post_recipe_shares_no_prompt(local):
+    fit, held_out = post_recipe(n=2, **local)
+    assert set(fit[fit.kind == "harmful"].prompt) == {"one", "two"}
+    assert fit.source.value_counts().to_dict() == {"beavertails": 2, "alpaca": 2}
+    assert held_out.groupby("kind").source.nunique().to_dict() == {"harmful": 9, "benign": 1}
+    assert not set(fit.prompt) & set(held_out.prompt)
