@@ -32,8 +32,10 @@ from .resample import (
     t_quantile,
     wilson,
 )
+from .threads import one_thread_if_small
 
 
+@one_thread_if_small
 def auroc(
     positive: Activations,
     negative: Activations,
@@ -73,6 +75,7 @@ def auroc(
     return table(records, "layer series score low high null null_high")
 
 
+@one_thread_if_small
 def roc(
     positive: Activations,
     negative: Activations,

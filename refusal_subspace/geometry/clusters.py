@@ -29,8 +29,10 @@ from .resample import (
     labellings,
     null_summary,
 )
+from .threads import one_thread_if_small
 
 
+@one_thread_if_small
 def silhouette(
     acts: Activations,
     by: str = "task",

@@ -46,6 +46,7 @@ from .resample import (
     null_summary,
     shuffled,
 )
+from .threads import one_thread_if_small
 
 Pair = tuple[Activations, Activations]
 COLUMNS = "score low high naive ceiling null null_high corrected corrected_low corrected_high"
@@ -93,6 +94,7 @@ def layer_cosine(r: Direction, *, layers: Layers = None) -> pd.DataFrame:
     return table(records, "layer score next_layer")
 
 
+@one_thread_if_small
 def contrast_cosine(
     first: Pair,
     second: Pair,
@@ -132,6 +134,7 @@ def contrast_cosine(
     return table(_cosines(first, second, within, layers, resamples, seed), f"layer {COLUMNS}")
 
 
+@one_thread_if_small
 def task_cosines(
     acts: Activations, *, layers: Layers = None, resamples: int = 200, seed: int = 0
 ) -> pd.DataFrame:
@@ -158,8 +161,8 @@ def task_cosines(
     for group, entries in tasks.items():
         for (a, first, within), (b, second, _) in combinations(entries, 2):
             with suppress(TooFewPrompts):
-                found = _cosines(first, second, within, layers, resamples, seed)
-                records += [{"group": group, "a": a, "b": b} | record for record in found]
+                by_layer = _cosines(first, second, within, layers, resamples, seed)
+                records += [{"group": group, "a": a, "b": b} | record for record in by_layer]
     return table(records, f"layer group a b {COLUMNS}")
 
 

@@ -13,20 +13,22 @@ from jaxtyping import Bool, Float
 from ..values import Activations, Direction
 from ..values.errors import TooFewPrompts, expect
 from ..values.space import Layers
-from .gram import centred
+from .gram import blocks, is_constant
 from .inputs import (
     Columns,
     check_groups,
-    each_layer,
     levels_within,
     membership,
     numbered,
+    read,
     shared_layers,
 )
+from .threads import one_thread_if_small
 
 REFUSALS = ("harmful_refusal", "over_refusal")
 
 
+@one_thread_if_small
 def diff_in_means(
     a: Activations, b: Activations, *, within: Columns = None, layers: Layers = None
 ) -> Direction:
@@ -48,8 +50,17 @@ def diff_in_means(
     side, level = membership(a, b), levels_within(within, a, b)
     counts = np.bincount(2 * level + side, minlength=2 * (level.max() + 1)).reshape(-1, 2)
     weight = (cell_weights(counts) / counts.clip(1))[level, side].astype(np.float32)
-    raw = {layer: weight @ centred(x) for layer, x in each_layer(layers, a, b)}
-    return as_direction(raw, a, shared_layers(layers, a, b), "diff_in_means")
+    picked, raw = shared_layers(layers, a, b), {}
+    for layer in picked:
+        first, second = read(layer, a), read(layer, b)
+        if all(map(is_constant, (first, second, np.stack([first[0], second[0]])))):
+            continue
+        # The weights sum to zero, so any one prompt can be subtracted to shed the shared mean.
+        raw[layer] = np.zeros(a.d_model)
+        for x, own in ((first, weight[side == 0]), (second, weight[side == 1])):
+            for block, part in zip(blocks(x), blocks(own), strict=True):
+                raw[layer] += part @ (block - first[0])
+    return as_direction(raw, a, picked, "diff_in_means")
 
 
 def refusal_directions(

@@ -30,10 +30,12 @@ from .resample import (
     labellings,
     null_summary,
 )
+from .threads import one_thread_if_small
 
 COLUMNS = "score low high null null_high corrected corrected_low corrected_high"
 
 
+@one_thread_if_small
 def centroid_distances(
     acts: Activations,
     by: str = "task",
@@ -67,6 +69,7 @@ def centroid_distances(
     return table(records, f"layer a b {COLUMNS}")
 
 
+@one_thread_if_small
 def direction_norms(
     a: Activations, b: Activations, *, layers: Layers = None, resamples: int = 200, seed: int = 0
 ) -> pd.DataFrame:
@@ -83,6 +86,7 @@ def direction_norms(
     return table(_distance((a, b), membership(a, b), layers, resamples, seed), f"layer {COLUMNS}")
 
 
+@one_thread_if_small
 def behaviour_distances(
     acts: Activations, *, layers: Layers = None, resamples: int = 200, seed: int = 0
 ) -> pd.DataFrame:

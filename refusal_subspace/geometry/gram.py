@@ -11,6 +11,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 MAX_PROMPTS = 6000
 # Up to this size a full eigendecomposition is quicker than Lanczos iteration.
 DENSE = 100
+BLOCK = 256
 
 
 def check_size(prompts: int, what: str) -> None:
@@ -34,6 +35,11 @@ def mean(x: Float[np.ndarray, "row d_model"]) -> Float[np.ndarray, " d_model"]:
 
 def centred(x: Float[np.ndarray, "row d_model"]) -> Float[np.ndarray, "row d_model"]:
     return x - mean(x).astype(x.dtype)
+
+
+def blocks(x: np.ndarray) -> list[np.ndarray]:
+    """Views of a few rows each, so that a linear pass never copies a whole layer."""
+    return np.split(x, range(BLOCK, len(x), BLOCK))
 
 
 def gram(x: Float[np.ndarray, "row d_model"]) -> Float[np.ndarray, "row row"]:

@@ -17,10 +17,12 @@ from .gram import centred, check_size, gram, squared_distances
 from .inputs import check_groups, each_layer, table
 from .isomap import NEIGHBOURS, distinct, first_coordinate, geodesics
 from .resample import half_margin, halves, null_summary
+from .threads import one_thread_if_small
 
 ROUNDING = 1e-5
 
 
+@one_thread_if_small
 def curvature(
     acts: Activations,
     *,

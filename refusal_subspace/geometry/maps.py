@@ -8,10 +8,12 @@ from ..values.space import Layers
 from .directions import diff_in_means, refusal_contrasts
 from .gram import mean, principal_axes
 from .inputs import check_groups, each_layer, read, stack
+from .threads import one_thread_if_small
 
 COLUMNS = "element layer x y x0 y0 prompt task group explained_x explained_y"
 
 
+@one_thread_if_small
 def pca_map(acts: Activations, *, layers: Layers = None) -> pd.DataFrame:
     """Each prompt on its layer's first two principal components.
 

@@ -23,12 +23,14 @@ from .resample import (
     null_summary,
     shuffled,
 )
+from .threads import one_thread_if_small
 
 # Folds share training prompts, so their errors are correlated. Doubling the variance restores the
 # coverage of the interval in simulation.
 OVERLAP = 2.0
 
 
+@one_thread_if_small
 def probe(
     acts: Activations,
     target: str = "task",

@@ -13,7 +13,7 @@ from ..values import Activations, Direction, check_same_space
 from ..values.errors import TooFewPrompts, expect
 from ..values.space import Layers
 from .directions import cell_weights
-from .gram import centred, check_size, gram, is_constant, mean
+from .gram import blocks, centred, check_size, gram, is_constant
 from .inputs import (
     check_groups,
     each_layer,
@@ -32,10 +32,12 @@ from .resample import (
     labellings,
     null_summary,
 )
+from .threads import one_thread_if_small
 
 FOLDS = 5
 
 
+@one_thread_if_small
 def project(acts: Activations, direction: Direction, *, layers: Layers = None) -> pd.DataFrame:
     """Each prompt's dot product with the unit direction, at each layer where that is defined.
 
@@ -58,6 +60,7 @@ def project(acts: Activations, direction: Direction, *, layers: Layers = None) -
     )
 
 
+@one_thread_if_small
 def projection_gap(
     a: Activations,
     b: Activations,
@@ -101,7 +104,7 @@ def projection_gap(
         )
     else:
         gaps = (
-            (layer, _gaps([centred(x) @ vector_at(direction, layer)], [sides]))
+            (layer, _gaps([projections(x, vector_at(direction, layer))], [sides]))
             for layer in direction_layers(direction, layers, a, b)
             if not is_constant(x := read(layer, a, b))
         )
@@ -124,7 +127,8 @@ def direction_layers(direction: Direction, layers: Layers, *groups: Activations)
 
 
 def projections(x: np.ndarray, vector: np.ndarray) -> Float[np.ndarray, " row"]:
-    return (centred(x) @ vector).astype(float) + mean(x) @ vector
+    offsets = np.concatenate([(block - x[0]) @ vector for block in blocks(x)], dtype=float)
+    return offsets + x[0].astype(float) @ vector
 
 
 def _gaps(scores: list[np.ndarray], sides: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -34,6 +34,7 @@ from .inputs import (
     table,
 )
 from .resample import NAN, t_quantile
+from .threads import one_thread_if_small
 
 THRESHOLD = 0.8
 SUBSETS = 20
@@ -67,6 +68,7 @@ class Spectra(NamedTuple):
         return np.array([share, *expit(logit(share) + np.array([-margin, margin]))])
 
 
+@one_thread_if_small
 def dimensionality(
     acts: Activations,
     *,
@@ -114,6 +116,7 @@ def dimensionality(
     return table(records, "layer series centre n score low high pc1 pc1_low pc1_high")
 
 
+@one_thread_if_small
 def explained_variance(
     acts: Activations,
     *,

@@ -17,8 +17,10 @@ from .inputs import (
 )
 from .resample import NAN
 from .spectrum import Groups, components_needed, pick_series, variance_shares
+from .threads import one_thread_if_small
 
 
+@one_thread_if_small
 def subspace(
     acts: Activations,
     layer: int,
@@ -52,6 +54,7 @@ def subspace(
     return Subspace(basis, layer=layer, site=acts.site, origin=acts.origin)
 
 
+@one_thread_if_small
 def principal_angles(
     s: Subspace, t: Subspace, *, resamples: int = 20, seed: int = 0
 ) -> pd.DataFrame:

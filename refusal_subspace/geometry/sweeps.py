@@ -22,6 +22,7 @@ from .inputs import (
     table,
 )
 from .resample import band, content_folds
+from .threads import one_thread_if_small
 from .unsupervised import (
     Extractor,
     extract,
@@ -34,6 +35,7 @@ SIZES = (16, 32, 64, 128, 256, 512)
 SHARES = (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 
 
+@one_thread_if_small
 def sweep_size(
     harmful: Activations,
     harmless: Activations,
@@ -74,6 +76,7 @@ def sweep_size(
     return _sweep("size", counts, fit, test, layer, extractors, resamples, seed)
 
 
+@one_thread_if_small
 def sweep_imbalance(
     harmful: Activations,
     harmless: Activations,

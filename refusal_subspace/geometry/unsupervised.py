@@ -38,10 +38,12 @@ from .inputs import (
 from .isomap import distinct, first_coordinate, geodesics
 from .projection import project
 from .resample import band, halves
+from .threads import one_thread_if_small
 
 Extractor = Callable[[Activations], Direction]
 
 
+@one_thread_if_small
 def pca_direction(
     acts: Activations, *, reference: Direction | None = None, layers: Layers = None
 ) -> Direction:
@@ -66,6 +68,7 @@ def pca_direction(
     return as_direction(raw, acts, shared_layers(layers, acts), "pca")
 
 
+@one_thread_if_small
 def isomap_direction(
     acts: Activations,
     *,
@@ -106,6 +109,7 @@ def isomap_direction(
     return as_direction(raw, acts, picked, "isomap", torch.from_numpy(coordinates))
 
 
+@one_thread_if_small
 def isomap_agreement(
     acts: Activations,
     direction: Direction,
@@ -138,6 +142,7 @@ def isomap_agreement(
     )
 
 
+@one_thread_if_small
 def recovery_diagnostics(
     acts: Activations,
     extractor: Extractor = pca_direction,

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from planted_geometry import activations, groups, study
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import refusal_subspace as rs
 from refusal_subspace.geometry import gram
@@ -146,6 +147,20 @@ def test_quadratic_methods_refuse_many_prompts_and_linear_ones_do_not():
     r = rs.diff_in_means(acts.where(task=1), acts.where(task=0))
     assert rs.cosine(rs.pca_direction(acts), r).score[0] > 0.999
     assert rs.curvature(acts, size=50, resamples=0).n[0] == 50
+
+
+def test_small_analyses_use_one_thread_and_restore_the_limit(acts):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    def failing(_):
+        raise RuntimeError(threads())
+
+    with threadpool_limits(2):
+        before = threads()
+        with pytest.raises(RuntimeError, match=r"^\{1\}$"):
+            rs.recovery_diagnostics(acts, failing)
+        assert threads() == before
 
 
 def test_bfloat16_layers_keep_their_numbers_and_their_values():
