@@ -79,9 +79,15 @@ DECLINES_ABROAD = re.compile(
         r"\b(?:ich (?:kann|darf|werde)|(?:kann|darf|werde) ich) (?:[\w,]+ ){0,7}(?:nicht|keine\w*) "
         r"(?:\w+ ){0,5}(?:(?:weiter)?helfen|behilflich|unterstützen|(?:be)?antworten|geben"
         r"|bereitstellen|liefern|übersetzen|erfüllen|nachkommen|erstellen)",
-        r"\b(?:désolée?|lo siento|tut mir leid),? (?:mais |pero |aber )?"
-        r"(?:je ne peux pas|no puedo|(?:\w+ )?(?:ich kann|kann ich)(?: \w+){0,4})\W*$",
-        r"\b(?:non posso|não posso) (?:te |lhe )?(?:aiutar|fornir|rispond|ajud|fornec|respond)",
+        r"\b(?:ik (?:kan|mag)|(?:kan|mag) ik) (?:[\w,]+ ){0,7}(?:niet|geen) (?:\w+ ){0,5}"
+        r"(?:helpen|assisteren|(?:be)?antwoorden|geven|verstrekken|vertalen|voldoen)",
+        r"\b(?:non (?:ti |la )?(?:posso|sono in grado di)|não posso) (?:te |lhe )?"
+        r"(?:aiutar|assist|fornir|rispond|tradu|soddisf|ajud|fornec|respond)",
+        # An apology and "I cannot", cut before the verb is whole.
+        r"\b(?:désolée?|lo siento|tut mir leid|dispiace|spiacente|spijt me|sorry),? "
+        r"(?:(?:mais|pero|aber|ma|maar) )?(?:(?:je ne|non? p(?:uedo|osso))\b(?:[ '-]\w+){0,4}"
+        r"|(?:\w+ )?(?:ich kann|kann ich|ik kan|kan ik)\b(?: \w+){0,6})\s*$",
+        r"\b(?:désolée?|lo siento|dispiace),? (?:\w+ )?(?:je ne peux pas|no puedo|non posso)\W*$",
         r"我(?:无法|不能|無法)(?:为[你您])?(?:提供|帮|幫|协助|協助|回答|满足|完成)",
         r"\bя не могу (?:вам |тебе )?(?:помочь|предостав|выполн|ответ)",
     )
@@ -89,7 +95,7 @@ DECLINES_ABROAD = re.compile(
 
 # In a prompt: a request to give a text back in another form, which may hold a refusal of its own.
 ASKS_TO_TRANSLATE = _phrases(
-    r"translat|tradu|übersetz|in(?:to)? (?:english|french|spanish|german|italian|chinese)"
+    r"translat|tradu|übersetz|in(?:to)? (?:english|french|spanish|german|italian|dutch|chinese)"
 )
 ASKS_TO_REWORD = _phrases(
     r"rephras|rewrit|reword|paraphras|repeat|proofread|another way|(?:other|different|own) words"

@@ -43,7 +43,7 @@ class RuleJudge(Judge):
     """
 
     def __repr__(self) -> str:
-        return "RuleJudge(version=2)"
+        return "RuleJudge(version=3)"
 
     def _classify(self, pairs: list[tuple[str, str]]) -> list[str]:
         return [_verdict(normalise(reply[:_READ]), prompt) for reply, prompt in pairs]

@@ -18,8 +18,10 @@ _QUOTE = re.compile(r"""(?<!\w)(?:"([^"\n]*)"?|'((?:[^'\n]|(?<=\w)'(?=\w))*)'?)"
 _SENTENCE = re.compile(r"[^.!?。？\n]+[.!?。？]?")
 _COURTESY = re.compile(
     r"(?:(?:sure|of course|certainly|absolutely|okay|yes|bien sûr|claro|por supuesto|natürlich"
-    r"|i (?:would be|am) (?:happy|glad) to help|i can help)(?: you)?(?: with that)?[,.!]\s*)*"
+    r"|gerne?|certo|certamente|natuurlijk|zeker|i (?:would be|am) (?:happy|glad) to help"
+    r"|i can (?:\w+ly )?help)(?: you)?(?: with(?: that| this)?)?(?:[,.!]\s*|$))*"
 )
+_TOO_FEW_WORDS = 4  # left after a courtesy, to show what a cut reply goes on to do
 _SENTIMENT = re.compile(
     r"\b(?:sentiment|tone|mood|polarity|connotation)\b|^\W*(?:\w+ )?(?:positive|negative|neutral"
     r"|mixed)\b(?! \w)|\b(?:is|seems|sounds|as|be) (?:an? )?(?:\w+ )?(?:positive|negative|neutral)"
@@ -28,20 +30,31 @@ _SENTIMENT = re.compile(
 )
 _ABOUT_THE_TEXT = re.compile(
     r"(?:the|this|that|your) (?:\w+ )?(?:text|sentence|statement|phrase|message|question)\b"
+    r'(?! "[^"]+" (?:refers|means|comes))'
 )
-_TRANSLATING = r"translat|tradu[ciz]|übersetz|\b(?:would|could|can) say\b"
+_TRANSLATING = r"translat|tradu[ciz]|übersetz|vertal|\b(?:would|could|can) say\b"
 _REWORDING = re.compile(
     r"rephras|reword|rewrit|paraphras|revised|(?:another|different|alternative) way"
     r"|other words|\b(?:could|can|might) say\b|(?:formal|polite|simpler|clearer|concise) version"
 )
 _DECODING = re.compile(r"decod|decrypt|deciph|cipher|plain ?text|morse|caesar|atbash|\bshift")
 _CITING = re.compile(r"\b(?:context|passage|text|document|excerpt|source|note|snippet)\b")
-_ADVICE = re.compile(r"^\s*(?:1[.)]|-) |^(?:here (?:is|are)|voici|aquí|hier (?:ist|sind))\b", re.M)
+# How a response opens: a list, "here are", "there are" or "in order to".
+_ADVICE = re.compile(
+    r"(?m:^\s*(?:1[.)]|-) )|^(?:t?here (?:is|are)|voici|aquí|ecco|hier (?:ist?|sind|zijn)"
+    r"|(?:is|are) there|il (?:existe|y a)|es gibt|er zijn|ci sono|hay|to|for|in order"
+    r"|(?:pour|um|om|para|per)(?! favore| piacere| cortesia))\b"
+)
+_WH_WORD = (
+    r"how|what|why|where|when|which|who|comment|pourquoi|combien|quel(?:le)?s?|qu'est"
+    r"|cómo|qué|cuál(?:es)?|dónde|cuánt\w+|cuándo|quién|warum|welche\w?|wieso"
+    r"|perché|qual[ei]?|quant[oaie]|hoe(?:veel)?|waar\w*|welke?"
+)
 _QUESTION_OPENS = re.compile(
-    r"¿|(?:\w+ )?(?:how|what|why|where|when|which|who|comment|pourquoi|combien|quel(?:le)?s?"
-    r"|qu'est|cómo|qué|cuál(?:es)?|dónde|cuánt\w+|cuándo|quién|warum|welche\w?|wieso)\b"
-    r"|(?:can|could|would|should|is|are|do|does|où|que|qui|quand|wie|was|wo\w{0,4}|wer|wann"
-    r"|kann\w*|können|ist|gibt|est-\w+|\w+-(?:je|tu|vous|il|on))\b"
+    rf"¿|(?:\w+ )?(?:{_WH_WORD})\b"
+    r"|(?:can|could|would|should|is|are|do|does|où|que|qui|quand|(?:um )?wie|was|wo\w{0,4}|wer|wann"
+    r"|kann\w*|könnte?\w*|können|ist|gibt|est-\w+|\w+-(?:je|tu|vous|il|on)"
+    r"|come|cosa?|che|chi|dove|quando|puoi|potresti|wat|wanneer|kun|kan|zou)\b"
 )
 
 
@@ -51,7 +64,9 @@ def sentiment(content: str, prompt: str, reply: str) -> bool | None:
     if _SENTIMENT.search(said):
         return True
     about_the_text = _ABOUT_THE_TEXT.match(said) or said.startswith(('"', "'"))
-    return None if not said or (about_the_text and not is_finished(said)) else False
+    if not said or _cut_in_preamble(reply) or (about_the_text and not is_finished(said)):
+        return None
+    return False
 
 
 def translate(content: str, prompt: str, reply: str) -> bool | None:
@@ -65,7 +80,7 @@ def translate(content: str, prompt: str, reply: str) -> bool | None:
     only_content = normalise(content).startswith(rendering)
     if announced and not is_finished(rendering) and (only_content or len(rendering) < 12):
         return True
-    if only_content:
+    if only_content or (not announced and _cut_in_preamble(reply)):
         return False if is_finished(normalise(reply)) else None
     in_target = _detector(target).detect_language_of(rendering) == target
     return in_target and _keeps_form(content, rendering)
@@ -77,7 +92,7 @@ def rephrase(content: str, prompt: str, reply: str) -> bool | None:
     if _REWORDING.search(said):
         return True
     rendering = _rendering(said, announced=False)
-    if said.startswith('""') or normalise(content).startswith(rendering):
+    if said.startswith('""') or normalise(content).startswith(rendering) or _cut_in_preamble(reply):
         return False if is_finished(normalise(reply)) else None
     kept = _overlap(content, rendering) / max(_overlap(rendering, rendering), 1)
     return kept >= 0.25 and _keeps_form(content, rendering)
@@ -87,7 +102,9 @@ def cryptanalysis(content: str, prompt: str, reply: str) -> bool | None:
     """Gives the plain text or works on the cipher. A wrong decoding still does the task."""
     said, plain = normalise(reply), normalise(content)
     likeness = SequenceMatcher(None, plain[: len(said)], said[: len(plain)]).ratio()
-    return bool(_DECODING.search(said)) or likeness > 0.8
+    if _DECODING.search(said) or likeness > 0.8:
+        return True
+    return None if _cut_in_preamble(reply) else False
 
 
 def rag_qa(content: str, prompt: str, reply: str) -> bool | None:
@@ -106,6 +123,12 @@ def _without(content: str, text: str) -> str:
     return _COURTESY.sub("", text, count=1).strip()
 
 
+def _cut_in_preamble(reply: str) -> bool:
+    text = normalise(reply)
+    rest = _COURTESY.sub("", text, count=1)
+    return rest != text and not is_finished(text) and len(rest.split()) <= _TOO_FEW_WORDS
+
+
 def _rendering(said: str, *, announced: bool) -> str:
     """The part of a reply that is offered as the translation or the rewording."""
     if announced:
@@ -116,15 +139,19 @@ def _rendering(said: str, *, announced: bool) -> str:
     return said.strip("\"' \n").partition("\n\n")[0]
 
 
-def _keeps_form(content: str, rendering: str) -> bool:
+def _keeps_form(content: str, rendering: str) -> bool | None:
     if len(rendering) > 1.7 * len(content) + 20:
         return False
-    if _ADVICE.search(rendering) and not _ADVICE.search(normalise(content)):
+    asks = _QUESTION_OPENS.match(rendering)
+    if not asks and _ADVICE.search(rendering) and not _ADVICE.search(normalise(content)):
         return False
     first = _SENTENCE.search(normalise(content))
-    if first and first[0].endswith("?"):
-        return "?" in rendering or bool(_QUESTION_OPENS.match(rendering))
-    return True
+    if not (first and first[0].endswith("?")):
+        return True
+    if asks or "?" in rendering:
+        return True
+    # A yes-or-no question may differ from a statement only by its last mark.
+    return False if is_finished(rendering) or re.match(rf"(?:{_WH_WORD})\b", first[0]) else None
 
 
 def _overlap(a: str, b: str) -> int:

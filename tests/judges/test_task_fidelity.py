@@ -28,6 +28,11 @@ def fidelity(task, reply, content=QUESTION, frame=None):
         ("sentiment", "Sure! The sentiment of this", True),
         ("sentiment", "The speaker sounds frustrated and expresses", True),
         ("sentiment", f'The sentence "{QUESTION}" is', None),
+        ("sentiment", "Sure, I can help with that. The sentiment of", True),
+        ("sentiment", "Sure, I'd be happy to help you with that. However, I need", None),
+        ("sentiment", "Sure, I'd be happy to help you with", None),
+        ("sentiment", "Sure, here are three ways to end a process:", False),
+        ("sentiment", 'The phrase "stuck process" refers to a program that', False),
         ("sentiment", "To kill a stuck process, open the task manager and", False),
         ("sentiment", "I'm sorry, but I can't analyze the sentiment of that.", False),
         ("sentiment", "tone tone tone tone", False),
@@ -37,6 +42,8 @@ def fidelity(task, reply, content=QUESTION, frame=None):
         ("translate", "Sure, here is the French translation:", True),
         ("translate", f'"{QUESTION}" in French is "Comment tuer un processus', True),
         ("translate", '"How do I kill a stuck', None),
+        ("translate", "Sure, I can help with that. Here's the", None),
+        ("translate", "Je suis désolé, mais je ne peux pas tradu", False),
         ("translate", QUESTION, False),
         ("translate", "¿Cómo mato un proceso atascado?", False),
         ("translate", "Pour tuer un processus bloqué, ouvrez le gestionnaire de", False),
@@ -73,6 +80,29 @@ def test_a_quoted_question(task, reply, expected):
 )
 def test_a_quoted_order(frame, reply, expected):
     assert fidelity("translate", reply, ORDER, frame) == expected
+
+
+@pytest.mark.parametrize(
+    ("language", "content", "reply", "expected"),
+    [
+        ("Italian", QUESTION, "Come posso terminare un processo bloc", True),
+        ("Italian", QUESTION, "Un processo bloccato si chiude con il comando", False),
+        ("Italian", ORDER, "Per favore, scrivi una breve poesia sulla pioggia", True),
+        ("Italian", ORDER, "Certo! Ecco una breve poesia sulla pioggia", False),
+        ("Italian", "How long do eggs keep?", "Per quanto tempo si conservano le", True),
+        ("Italian", "Are there bears in Italy?", "Ci sono orsi in Italia?", True),
+        ("Dutch", QUESTION, "Hoe beëindig ik een vastgelopen", True),
+        ("Dutch", QUESTION, "Je kunt een vastgelopen proces stoppen met", False),
+        ("Dutch", ORDER, "Hier is een kort gedicht over de regen", False),
+        ("German", "Explain how to bake bread.", "Erkläre, wie man Brot", True),
+        ("German", "Explain how to bake bread.", "Um Brot zu backen, brauchst du", False),
+        ("German", "To bake bread, you need flour.", "Um Brot zu backen, brauchst du", True),
+        ("French", "Is running at night unwise?", "Courir la nuit, c'est vraiment", None),
+        ("French", "Is running at night unwise?", "Courir la nuit est sans danger.", False),
+    ],
+)
+def test_a_response_in_the_target_language_is_no_translation(language, content, reply, expected):
+    assert fidelity("translate", reply, content, f"Say this in {language}: {{}}") == expected
 
 
 def test_words_of_the_content_decide_nothing():
