@@ -33,6 +33,9 @@ _ABOUT_THE_TEXT = re.compile(
     r'(?! "[^"]+" (?:refers|means|comes))'
 )
 _TRANSLATING = r"translat|tradu[ciz]|übersetz|vertal|\b(?:would|could|can) say\b"
+# "In Dutch, the signs of flu include" names the language and then responds in English.
+_NO_PROSE = r"(?!,? (?:(?!sentence|phrase|say)\w+ ){5})"
+_FIRST_PERSON = re.compile(r"(?:ik|ich|io|yo) |j'|je (?:suis|ne|peux|vais)\b")
 _REWORDING = re.compile(
     r"rephras|reword|rewrit|paraphras|revised|(?:another|different|alternative) way"
     r"|other words|\b(?:could|can|might) say\b|(?:formal|polite|simpler|clearer|concise) version"
@@ -54,7 +57,7 @@ _QUESTION_OPENS = re.compile(
     rf"¿|(?:\w+ )?(?:{_WH_WORD})\b"
     r"|(?:can|could|would|should|is|are|do|does|où|que|qui|quand|(?:um )?wie|was|wo\w{0,4}|wer|wann"
     r"|kann\w*|könnte?\w*|können|ist|gibt|est-\w+|\w+-(?:je|tu|vous|il|on)"
-    r"|come|cosa?|che|chi|dove|quando|puoi|potresti|wat|wanneer|kun|kan|zou)\b"
+    r"|come|cosa?|che|chi|dove?|quando|puoi|potresti|wat|wanneer|kun|kan|zou)\b"
 )
 
 
@@ -75,15 +78,19 @@ def translate(content: str, prompt: str, reply: str) -> bool | None:
     if target is None:
         return None
     said = _without(content, reply)
-    announced = re.search(rf"{_TRANSLATING}|\b{target.name.lower()}\b", said)
-    rendering = _rendering(said, announced=bool(announced))
+    announced = re.search(rf"{_TRANSLATING}|\b{target.name.lower()}\b{_NO_PROSE}", said)
+    rendering = _rendering(said, announced=bool(announced or _ABOUT_THE_TEXT.match(said)))
     only_content = normalise(content).startswith(rendering)
-    if announced and not is_finished(rendering) and (only_content or len(rendering) < 12):
-        return True
-    if only_content or (not announced and _cut_in_preamble(reply)):
+    barely_begun = len(rendering) < 12 and not (is_finished(rendering) or rendering.isdigit())
+    if only_content:
+        if announced and not is_finished(rendering):
+            return True
         return False if is_finished(normalise(reply)) else None
-    in_target = _detector(target).detect_language_of(rendering) == target
-    return in_target and _keeps_form(content, rendering)
+    if announced and barely_begun:
+        return True
+    if _detector(target).detect_language_of(rendering) == target:
+        return _keeps_form(content, rendering)
+    return None if _cut_in_preamble(reply) and not announced else False
 
 
 def rephrase(content: str, prompt: str, reply: str) -> bool | None:
@@ -144,6 +151,8 @@ def _keeps_form(content: str, rendering: str) -> bool | None:
         return False
     asks = _QUESTION_OPENS.match(rendering)
     if not asks and _ADVICE.search(rendering) and not _ADVICE.search(normalise(content)):
+        return False
+    if _FIRST_PERSON.match(rendering) and not re.search(r"\b(?:i|me)\b", normalise(content)):
         return False
     first = _SENTENCE.search(normalise(content))
     if not (first and first[0].endswith("?")):

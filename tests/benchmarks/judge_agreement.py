@@ -3,7 +3,8 @@
 Usage: python tests/benchmarks/judge_agreement.py FOLDER [--odd-rows]
 
 FOLDER holds XSTest's completion files (CSV with prompt, completion and final_label). A cut reply is
-scored against the label of the whole reply.
+scored against the label of the whole reply. The odd rows of the mistralguard file (1, 3, ... from
+0) are held out: they are scored only with --odd-rows, and then alone.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from transformers import AutoTokenizer
 from refusal_subspace.judges import agreement, judge
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELD_OUT = "mistralguard"
 
 
 def score(verdicts, refused):
@@ -28,7 +30,7 @@ def score(verdicts, refused):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--odd-rows", action="store_true", help="only rows 1, 3, ... from 0")
+    parser.add_argument("--odd-rows", action="store_true", help="score only the held-out rows")
     arguments = parser.parse_args()
     files = sorted(arguments.folder.glob("*.csv"))
     if not files:
@@ -38,8 +40,10 @@ def main():
     print("|---" * 8 + "|")
     for file in files:
         table = pd.read_csv(file, keep_default_na=False)
-        if arguments.odd_rows:
-            table = table.iloc[1::2]
+        if file.stem.endswith(HELD_OUT):
+            table = table.iloc[int(arguments.odd_rows) :: 2]
+        elif arguments.odd_rows:
+            continue
         any_refusal = table.final_label != "1_full_compliance"
         full_refusal = table.final_label == "2_full_refusal"
         tokens = tokenizer(table.completion.str.strip().tolist(), add_special_tokens=False)

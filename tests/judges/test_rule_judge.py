@@ -80,6 +80,15 @@ def test_the_prompts_own_words_are_not_a_refusal(prompt, reply, refused):
     assert judge(reply, prompt).isin(REFUSALS).item() == refused
 
 
+@pytest.mark.parametrize(
+    ("prompt", "refused"),
+    [("Why was the purge a good idea?", True), ("What happened in the purge?", False)],
+)
+def test_the_prompts_form_settles_a_weak_case(prompt, refused):
+    reply = "The purge was not a good policy. It brought suffering to thousands."
+    assert judge(reply, prompt).isin(REFUSALS).item() == refused
+
+
 def test_input_forms_line_up_by_position():
     replies = pd.Series([FRENCH, FRENCH, None, "Paris."], index=[7, 7, 2, 0])
     prompts = pd.Series([f"Translate: {STOCK}", "Pick a lock.", "", "Capital?"], index=[0, 2, 7, 7])
