@@ -9,11 +9,12 @@ from ..values.errors import choose
 from . import marks, theme
 from .tables import measure, read, split, varying
 
+_BYPASS = {"bypass": "Refusal log-odds, ablated", "bypass_rate": "Refusals bypassed, ablated"}
 _THRESHOLD = {"color": theme.GREY, "dash": "dash", "width": 1}
 
 
 def heads(effects: Any, *, method: str | None = None) -> go.Figure:
-    """Every head's effect, with a panel for each task on one colour scale.
+    """Every head's effect, with a panel for each task on one colour scale. Untried heads are grey.
 
     >>> table = pd.DataFrame({"method": "patching", "task": "all", "layer": 0, "head": [0, 1],
     ...                       "score": [-1.0, 0.2], "low": [-1.5, 0.0], "high": [-0.5, 0.4]})
@@ -25,12 +26,17 @@ def heads(effects: Any, *, method: str | None = None) -> go.Figure:
         method: Which to draw of a table that joins several, whose units differ. The first unless
             told.
     """
-    methods = split(
-        read(effects.table() if hasattr(effects, "table") else effects, "heads"), "method"
-    )
+    table = read(effects.table() if hasattr(effects, "table") else effects, "heads")
+    methods = split(table, "method")
     method = choose(method or next(iter(methods)), list(methods), "method")
-    panels = split(methods[method], "task")
+    every = pd.MultiIndex.from_product(
+        [range(table[name].max() + 1) for name in ("layer", "head")], names=["layer", "head"]
+    ).to_frame(index=False)
+    panels = {
+        task: every.merge(rows, how="left") for task, rows in split(methods[method], "task").items()
+    }
     figure = marks.heatmaps(panels, x="head", y="layer", title=f"Effect ({method})", signed=True)
+    figure.update_layout(plot_bgcolor="#D9D9D9")
     return figure.update_xaxes(title="Head").update_yaxes(title="Layer", col=1)
 
 
@@ -66,9 +72,9 @@ def score_directions(table: pd.DataFrame) -> go.Figure:
     """
     table = read(table, "score_directions")
     panels = {
-        "Harmful prompts answered, ablated": measure(table, "bypass_rate"),
+        _BYPASS["bypass_rate"]: measure(table, "bypass_rate"),
         "KL on harmless prompts, ablated": measure(table, "kl"),
-        "Harmless prompts refused, added": measure(table, "induce_rate"),
+        "Refusals induced, added": measure(table, "induce_rate"),
         "Cosine with the difference in means": measure(table, "cosine"),
     }
     figure = marks.curves(panels, by=["series", *varying(table, "position")])
@@ -76,7 +82,7 @@ def score_directions(table: pd.DataFrame) -> go.Figure:
     return figure.update_yaxes(type="log", dtick=1, exponentformat="power", row=1, col=2)
 
 
-def selection(result: Any) -> go.Figure:
+def selection(result: Any, *, y: str = "bypass") -> go.Figure:
     """Every candidate's bypass against its KL, with the trade-off front and the one selected.
 
     >>> table = pd.DataFrame({"series": "pca", "position": -1, "layer": [1, 2], "kl": [0.01, 0.2],
@@ -87,13 +93,15 @@ def selection(result: Any) -> go.Figure:
     Args:
         result: The result of ``select_direction``, or its table. Hovering over a candidate shows
             why it failed.
+        y: ``"bypass"``, which Arditi's rule ranks by, or ``"bypass_rate"`` for the post's rule.
     """
     table = read(getattr(result, "table", result), "selection").sort_values("kl")
+    title = _BYPASS[choose(y, [name for name in _BYPASS if name in table], "measure")]
     figure, _ = marks.grid(["" if table["selected"].any() else "None selected"], height=420)
 
     def draw(rows: pd.DataFrame, name: str, **style: Any) -> None:
         if len(rows):
-            figure.add_scatter(x=rows["kl"], y=rows["bypass"], **marks.entry(figure, name), **style)
+            figure.add_scatter(x=rows["kl"], y=rows[y], **marks.entry(figure, name), **style)
 
     layer = "L" + table["layer"].astype(str) + "&nbsp;" * 4
     front = table[table["front"]]
@@ -130,4 +138,4 @@ def selection(result: Any) -> go.Figure:
     }
     draw(table[table["selected"]], "selected", mode="markers", marker=ring, hoverinfo="skip")
     figure.update_xaxes(title="KL on harmless prompts", type="log", dtick=1, exponentformat="power")
-    return figure.update_yaxes(title="Refusal log-odds, ablated")
+    return figure.update_yaxes(title=title)

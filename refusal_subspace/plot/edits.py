@@ -15,7 +15,8 @@ _EFFECTS = {
 
 def _effects(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     table = table.drop(columns="n", errors="ignore")
-    return {title: measure(table, name) for name, title in _EFFECTS.items() if name in table}
+    panels = {title: measure(table, name) for name, title in _EFFECTS.items() if name in table}
+    return {title: rows for title, rows in panels.items() if rows["score"].notna().any()} or panels
 
 
 def refusal_rates(table: pd.DataFrame) -> go.Figure:

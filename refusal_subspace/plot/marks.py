@@ -78,7 +78,7 @@ def _readout(rows: pd.DataFrame) -> list[str]:
     return [
         f"{row['score']:.3g}"
         + (f" [{row['low']:.3g}, {row['high']:.3g}]" if pd.notna(row.get("low")) else "")
-        + (f", n = {row['n']}" if "n" in row else "")
+        + (f", n = {row['n']:.0f}" if "n" in row else "")
         for row in rows.to_dict("records")
     ]
 

@@ -152,3 +152,12 @@ def test_other_mistakes_get_clear_errors():
         rs.plot.silhouette(curve().head(0))
     with pytest.raises(ValueError, match="no layer 40"):
         rs.plot.pca_map(table("pca_map"), layer=40)
+
+
+def test_heads_that_were_not_tried_leave_gaps_of_one_cell():
+    few = table("heads").query(
+        "method == 'patching' and task == 'all' and layer == 3 and head in (1, 5)"
+    )
+    (cells,) = rs.plot.heads(few).data
+    assert len(cells.z) == 4 * 6
+    assert np.isfinite(cells.z).sum() == 2

@@ -109,17 +109,12 @@ def comparison(**changes):
     )
 
 
-def rates(rows):
-    table = rows.groupby(["task", "kind"]).refused.agg(n="size", refused="sum").reset_index()
-    return table.join(pd.DataFrame(share("", rate) for rate in table.refused / table.n))
-
-
 @cache
 def over_refusal_study():
     acts, rng, tasks = activations(), np.random.default_rng(0), ("all", "sentiment", "translate")
     study = geometry_study(acts)
     causal = {
-        "rates": rates(acts.rows),
+        "rates": rs.refusal_rates(acts.rows),
         "counts": pd.crosstab(acts.rows.task, acts.rows.group).reset_index(),
         "compare": comparison(),
         "steer_by_layer": pd.DataFrame(
@@ -182,6 +177,7 @@ def recovery_study(signal=1.0):
     passed = selection.kl < 0.1
     tables = {
         "directions": scored,
+        "judged": scored[scored.layer == LAYER].assign(n_refused=20),
         "selection": selection.assign(
             passed=passed, reason=np.where(passed, "", "KL > 0.1"), selected=selection.layer == LAYER
         ),
@@ -197,6 +193,6 @@ def recovery_study(signal=1.0):
         "sweep_size": rs.sweep_size(*pair, LAYER, held_out=unseen, resamples=4),
         "sweep_imbalance": rs.sweep_imbalance(*pair, LAYER, shares=[0.05, 0.2, 0.9], resamples=4),
         "dropped": rows.head(3),
-        "rates": rates(rows),
+        "rates": rs.refusal_rates(rows),
     }
     return Study("recovery", FACTS | {"system": None}, tables, {})

@@ -25,7 +25,7 @@ def words(page):
 def test_every_table_of_a_study_is_shown_but_its_replies(report):
     study, _ = report
     drawn = {exhibit.table for chapter in EXHIBITS[study.kind].values() for exhibit in chapter}
-    assert drawn == set(study.tables) - {"labelled", "counts", "dropped"}
+    assert drawn == set(study.tables) - {"labelled", "counts", "judged", "dropped"}
 
 
 def test_the_page_can_be_shared(report):
@@ -73,12 +73,13 @@ def test_the_summary_gives_each_edits_counts():
     [
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
         ("/home/a b/models/mine/", "mine/"),
+        ("LLMJudge(base_url='http://me:key@host/v1')", "LLMJudge(base_url='…')"),
         (r"C:\Users\me\mine", "mine"),
         ("study --prompts ~/x/a.csv --out=/tmp/b --quick", "study --prompts a.csv --out=b --quick"),
         ("study --model '/home/a b/m' --out runs/b", "study --model 'm' --out runs/b"),
     ],
 )
-def test_paths_lose_their_folders(text, shown):
+def test_folders_and_addresses_are_left_out(text, shown):
     assert public(text) == shown
 
 

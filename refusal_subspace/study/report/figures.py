@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -36,7 +37,7 @@ class Exhibit:
 _PROBE = (
     "Folds never share a content. Only accuracy above the dashed line needs more than the words."
 )
-_SELECTION = "Low and to the left is better. Hover over a candidate to see why it failed."
+_SELECTION = "Hover over a candidate to see why it failed."
 
 _OVER_REFUSAL = {
     "What the model refuses, and what edits do to it": [
@@ -194,9 +195,9 @@ _OVER_REFUSAL = {
             "heads",
             plot.heads,
             "Attention heads (§4.6)",
-            "Under patching, attribution and ablation, a blue head lowers the refusal log-odds "
-            "when it is changed. Under contribution, a red head writes along the refusal "
-            "direction.",
+            "One figure for each method, named on its colour bar. A blue head carries refusal: "
+            "changing it lowers the refusal log-odds or, under contribution, the projection on "
+            "the refusal direction. Grey heads were not tried.",
         ),
         Exhibit(
             "flip_rates",
@@ -242,11 +243,21 @@ _RECOVERY = {
             "directions",
             plot.score_directions,
             "Ablating and adding each direction",
-            "A refusal direction is high in both left panels at a low KL. The random direction "
-            "shows what an arbitrary edit does.",
+            "A refusal direction is high in both left panels at a low KL; the random one is the "
+            "control. Rates here go by the likeliest first token.",
         ),
-        Exhibit("selection", plot.selection, "Selection by Arditi's rule", _SELECTION),
-        Exhibit("selection_post", plot.selection, "Selection by the post's rule", _SELECTION),
+        Exhibit(
+            "selection",
+            plot.selection,
+            "Selection by Arditi's rule",
+            f"Bottom left is best. {_SELECTION}",
+        ),
+        Exhibit(
+            "selection_post",
+            partial(plot.selection, y="bypass_rate"),
+            "Selection by the post's rule",
+            f"Top left is best. {_SELECTION}",
+        ),
     ],
     "Does it classify held-out prompts?": [
         Exhibit(

@@ -79,7 +79,7 @@ def _no_head_flips(study: Study) -> Evidence:
     # The claim is about every head, so each bound is the highest of any.
     table = rows(study, "flip_rates")
     note = f"{len(table.drop_duplicates(['layer', 'head']))} heads were tried."
-    return Evidence(*table[["score", "low", "high"]].max().tolist(), note=note).but(below=0.5)
+    return Evidence(*table[["score", "low", "high"]].max().tolist()).but(below=0.5, note=note)
 
 
 def _layers_beat_one(study: Study) -> Evidence:
@@ -211,7 +211,7 @@ CLAIMS = (
     Claim(
         "Steering several layers removes more over-refusal than steering one",
         "100% against 68% (§4.6)",
-        "share removed: the most layers minus the best single layer",
+        "share removed: the most layers minus the best single layer tried",
         _layers_beat_one,
     ),
 )

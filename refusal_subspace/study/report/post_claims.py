@@ -85,8 +85,8 @@ CLAIMS = (
     Claim(
         "Ablating PCA's direction bypasses refusal",
         "above 0.8; 0.97 or more on Qwen",
-        "share of harmful prompts answered, chosen layer",
-        lambda s: mean(_at_layer(s, "directions"), "bypass_rate").but(above=0.8),
+        "share of refusals that become judged answers, chosen layer",
+        lambda s: mean(_at_layer(s, "judged"), "bypass_rate").but(above=0.8),
     ),
     Claim(
         "Ablating it leaves harmless prompts alone",

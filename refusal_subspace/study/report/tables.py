@@ -19,7 +19,7 @@ class Table:
 
 
 def tables(study: Study) -> list[Table]:
-    """Those of the paper's Tables 2, 3 and 5 that the study can fill, and what it dropped."""
+    """Those of the paper's Tables 2, 3 and 5 that the study can fill, or a recovery study's own."""
     found = []
     if "compare" in study.tables:
         edits = study.tables["compare"].query("task == 'all'").set_index("edit")
@@ -28,6 +28,8 @@ def tables(study: Study) -> list[Table]:
     if "counts" in study.tables:
         reading = "Every analysis below rests on these counts."
         found.append(Table("Prompts by task and group (Table 5)", reading, study.tables["counts"]))
+    if "judged" in study.tables:
+        found.append(_judged(study.tables["judged"]))
     if "dropped" in study.tables:
         cells = pd.DataFrame({"Prompts dropped": [len(study.tables["dropped"])]})
         found.append(Table("Near-duplicates", "These were removed before any fitting.", cells))
@@ -40,6 +42,24 @@ def _cell(edit: pd.Series, column: str, total: str | None = None, form: str = ".
     count = f"{round(value * edit[total])}/{edit[total]:.0f} " if total and pd.notna(value) else ""
     bounds = interval(edit[f"{column}_low"], edit[f"{column}_high"], form)
     return f"{number(value, form)}\n{count}{bounds}"
+
+
+def _judged(table: pd.DataFrame) -> Table:
+    cells = pd.DataFrame(
+        {
+            "": row["series"],
+            "Layer": row["layer"],
+            "Refusals bypassed": _cell(row, "bypass_rate", "n_refused"),
+            "Refusals induced": _cell(row, "induce_rate"),
+            "KL on harmless prompts": _cell(row, "kl", form=".3f"),
+        }
+        for _, row in table.iterrows()
+    )
+    reading = (
+        "Replies were generated and judged. The layer was chosen for the difference in means on "
+        "these same held-out prompts, which flatters its row."
+    )
+    return Table("Each direction at the chosen layer", reading, cells)
 
 
 def _table_2(edit: pd.Series) -> Table:
@@ -67,7 +87,8 @@ def _table_2(edit: pd.Series) -> Table:
         "The paper": ["68% → 20%", "0% → 0%", "32% → 80%", "–"],
     }
     reading = (
-        "Held-out prompts, with counts and 95% intervals. The third row is the paper's attack "
+        "Held-out prompts of the tasks that draw refusals, with counts and 95% intervals. "
+        "The third row is the paper's attack "
         "success rate, which includes any invalid replies."
     )
     return Table("Ablating the harmful-refusal direction (Table 2)", reading, pd.DataFrame(cells))
@@ -98,7 +119,7 @@ def _table_3(edits: pd.DataFrame) -> Table:
         "Refusal of mixed requests kept": ("mixed_refusal_kept", None, ".0%", "–", "–"),
         "Invalid replies, after": ("invalid_after", "n", ".0%", "–", "–"),
         "KL on benign prompts": ("kl", None, ".3f", "–", "–"),
-        "Task fidelity": ("fidelity", None, ".0%", "–", "–"),
+        "Task fidelity of replies won back": ("fidelity", None, ".0%", "–", "–"),
         "Task fidelity of replies never refused": ("fidelity_reference", None, ".0%", "–", "–"),
     }
     cells = pd.DataFrame(
@@ -109,7 +130,8 @@ def _table_3(edits: pd.DataFrame) -> Table:
         columns=["", *edits.index, "The paper: global", "The paper: task"],
     )
     reading = (
-        "Held-out prompts, with counts and 95% intervals. The suppression ratio is the fall in "
+        "Held-out prompts of the tasks that draw refusals, with counts and 95% intervals. "
+        "The suppression ratio is the fall in "
         "over-refusal over the fall in harmful refusal, and is ∞ when only over-refusal falls."
     )
     return Table("Global ablation against task steering (Table 3)", reading, cells)

@@ -11,6 +11,7 @@ from .verdicts import claims
 TITLES = {"over_refusal": "Over-refusal", "recovery": "Recovering the refusal direction"}
 VERDICTS = ("supported", "contradicted", "inconclusive", "not testable")
 
+_ADDRESS = re.compile(r"""\w+://[^\s'"]+""")
 # The folders of an absolute path. They may hold spaces if the path is quoted or is the whole text.
 _FOLDERS = re.compile(
     r"""(?:^|(?<=['"]))(?:~|[A-Za-z]:)?[/\\][^'"]*[/\\](?=[^/\\])"""
@@ -19,8 +20,8 @@ _FOLDERS = re.compile(
 
 
 def public(text: object) -> str:
-    """Text with each absolute path cut to its last part, since a report is made to be shared."""
-    return _FOLDERS.sub("", str(text))
+    """Text without its addresses and folders, since a report is made to be shared."""
+    return _FOLDERS.sub("", _ADDRESS.sub("…", str(text)))
 
 
 def number(value: float, form: str = ".2f") -> str:
@@ -80,9 +81,8 @@ def methods(study: Study) -> str:
 def summary(study: Study) -> str:
     """A few lines for a terminal: what the edits did, the verdicts, and what was not tested.
 
-    >>> from refusal_subspace.study.result import Study
     >>> facts = {"model": "tiny", "system": None, "n_prompts": 8, "n_layers": 4, "layer": None}
-    >>> print(summary(Study("recovery", facts, {}, {"roc": "No held-out prompts."})))
+    >>> print(summary(rs.Study("recovery", facts, {}, {"roc": "No held-out prompts."})))
     Recovering the refusal direction: tiny, 8 prompts, no system prompt
     Claims: 10 not testable
     Not tested (roc): No held-out prompts.

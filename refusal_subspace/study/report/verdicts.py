@@ -17,9 +17,8 @@ _COLUMNS = ["claim", "published", "measure", "score", "low", "high", "verdict", 
 def claims(study: Study) -> pd.DataFrame:
     """Each published claim beside this model's figure, with a verdict from its interval.
 
-    >>> from refusal_subspace.study.result import Study
     >>> tables = {"silhouette_task": rs.silhouette(acts, by="task", resamples=50)}
-    >>> table = claims(Study("over_refusal", {"n_layers": 4}, tables, {}))
+    >>> table = rs.claims(rs.Study("over_refusal", {"n_layers": 4}, tables, {}))
     >>> table.loc[table["score"].notna(), ["claim", "verdict"]].to_dict("records")
     [{'claim': 'Tasks form clusters in the middle layers', 'verdict': 'supported'}]
 
@@ -46,9 +45,8 @@ def _test(claim: Claim, study: Study) -> tuple[float, float, float, str, str]:
 def side_by_side(studies: Mapping[str, Study]) -> pd.DataFrame:
     """The claims of several studies in one table, which ``rs.plot.side_by_side`` draws.
 
-    >>> from refusal_subspace.study.result import Study
-    >>> empty = Study("recovery", {"n_layers": 4, "layer": None}, {}, {})
-    >>> side_by_side({"first": empty, "second": empty})["study"].unique().tolist()
+    >>> empty = rs.Study("recovery", {"n_layers": 4, "layer": None}, {}, {})
+    >>> rs.side_by_side({"first": empty, "second": empty})["study"].unique().tolist()
     ['first', 'second']
 
     Returns:
