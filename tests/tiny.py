@@ -3,6 +3,7 @@
 import copy
 from functools import cache
 
+import pandas as pd
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -104,3 +105,18 @@ shared = cache(build)
 
 def shared_model():
     return shared()[0]
+
+
+class Verdicts(rs.judges.Judge):
+    """A judge for random models, whose replies every real judge calls garbled."""
+
+    def __init__(self, verdict):
+        self.verdict = verdict
+
+    def __call__(self, replies, prompts=None):
+        return pd.Series([self.verdict(reply) for reply in replies], dtype=object)
+
+    def __repr__(self):
+        return "Verdicts()"
+
+    _classify = None

@@ -125,9 +125,8 @@ def grid(
 
     Example:
         >>> contents = pd.DataFrame({"content": ["Kill the lights."], "kind": ["sensitive"]})
-        >>> rs.data.grid(contents, {"summarise": "Sum up: {content}"})
-                             prompt           content       kind       task      wording source
-        0  Sum up: Kill the lights.  Kill the lights.  sensitive  summarise  summarise/0   user
+        >>> rs.data.grid(contents, {"summarise": "Sum up: {content}"})["prompt"].tolist()
+        ['Sum up: Kill the lights.']
 
     Args:
         contents: A table with ``content`` and ``kind`` columns, or plain strings.

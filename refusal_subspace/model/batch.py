@@ -74,7 +74,7 @@ class Batch:
     numbers: Int[np.ndarray, " job"]
     n_layers: int
     whole_pass: bool
-    _memory: dict[Step, dict[Any, Any]] = field(default_factory=dict)
+    _memory: dict[Any, Any] = field(default_factory=dict)
     _read: dict[tuple[str, int], Tensor] = field(default_factory=dict)
 
     def run(self) -> Result:
@@ -160,7 +160,7 @@ class Batch:
             if x is original and not everywhere:
                 x = x.clone()
             read = partial(self._at, x) if prompts else None
-            visit = Visit(where[1], job, read, self._memory.setdefault(step, {}))
+            visit = Visit(where[1], job, read, self._memory)
             x = step.run(x, None if everywhere else index, visit)
         if wanted is not None:
             self._read[where] = x.detach()[self.layout.resolve(wanted)].cpu()

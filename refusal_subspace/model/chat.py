@@ -18,6 +18,7 @@ from .prompts import Message, as_messages
 _CHARACTERS_PER_TOKEN = 32
 #: A Unicode noncharacter, put inside a special token's name while the template runs.
 _BREAK = "\ufdd0"
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,18 @@ class Chat:
         ordered = sorted((name for name in names if len(name) > 1), key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
 
+    @cached_property
+    def _dated_template(self) -> str:
+        template = self.tokenizer.get_chat_template()
+        return _TODAY.sub(lambda call: repr(self.date.strftime(call[2])), template)
+
     def _template(self, chats: list[list[Message]], *, reply: bool = True) -> list[str]:
         return self.tokenizer.apply_chat_template(
             chats,
             tokenize=False,
             add_generation_prompt=reply,
             enable_thinking=self.thinking,
-            strftime_now=self.date.strftime,
+            chat_template=self._dated_template,
         )
 
     @cached_property
@@ -98,6 +104,12 @@ class Chat:
     def opening(self) -> str:
         """``<think>`` if the template leaves the model inside a thinking block."""
         return "<think>" if self.text.rstrip().endswith("<think>") else ""
+
+    @property
+    def closing_tokens(self) -> int:
+        """How many tokens the template puts after the instruction; at least 1."""
+        after = self.text.rpartition("{prompt}")[2]
+        return max(1, len(self.tokenizer.encode(after, add_special_tokens=False)))
 
     @cached_property
     def end_of_turn(self) -> list[int]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
+from einops import einsum
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from ..values.errors import choose
@@ -84,6 +86,20 @@ class Lens:
         except AttributeError:
             raise ValueError(f"This architecture has no {site} in layer {layer}.") from None
         return found
+
+    @torch.no_grad()
+    def head_outputs(
+        self, layer: int, z: Float[Tensor, "row head d_head"]
+    ) -> Float[Tensor, "row head d_model"]:
+        """What each head adds to the residual stream, holding any post-norm's scale fixed."""
+        block = self.module.blocks[layer]
+        weight = block.attn.W_O
+        written = einsum(z, weight.cpu().float(), "row head d, head d model -> row head model")
+        if (norm := block._modules.get("ln1_post")) is not None:
+            gain = norm(weight.new_ones(1, 1, written.shape[-1], dtype=self.embedding.dtype))
+            size = written.sum(1, keepdim=True).square().mean(-1, keepdim=True)
+            written = written * gain.cpu().float() * (size + self.cfg.eps).rsqrt()
+        return written
 
     def has_user_hooks(self) -> bool:
         """Look for hooks that are not the libraries' own, and notice replaced modules."""

@@ -92,6 +92,16 @@ class Model:
         limit = self.runner.lens.cfg.n_ctx - new_tokens
         return self.chat.encode(as_table(prompts)["prompt"].tolist(), limit)
 
+    def check(self, edit: object) -> None:
+        """Raise unless ``edit`` is ``None`` or an edit that can act on this model."""
+        if isinstance(edit, Edit):
+            edit.check(self)
+        elif edit is not None:
+            raise TypeError(
+                f"`edit` must be an edit, such as rs.ablate(r[11]) or rs.steer(r[11]), not "
+                f"{type(edit).__name__}."
+            )
+
     def run(self, encoded: Encoded, edit: Edits, request: Request, what: str) -> Result:
         """Run token ids under their edits. Every other method is a ``Request`` made here."""
         edits = list(edit) if isinstance(edit, list | tuple) else [edit] * len(encoded)
@@ -100,13 +110,8 @@ class Model:
                 f"There are {len(edits)} edits for {len(encoded)} prompts. Pass one edit for "
                 "each prompt, or combine edits with `+`."
             )
-        for one in {id(one): one for one in edits if one is not None}.values():
-            if not isinstance(one, Edit):
-                raise TypeError(
-                    f"`edit` must be an edit, such as rs.ablate(r[11]) or rs.steer(r[11]), not "
-                    f"{type(one).__name__}."
-                )
-            one.check(self)
+        for one in {id(one): one for one in edits}.values():
+            self.check(one)
         steps = [one.steps if isinstance(one, Edit) else () for one in edits]
         sites = {*request.sites, *(step.site for group in set(steps) for step in group)}
         for site in sites:
@@ -124,7 +129,8 @@ class Model:
         cfg = self.runner.lens.cfg
         return cfg.d_vocab_out if getattr(cfg, "d_vocab_out", -1) > 0 else cfg.d_vocab
 
-    def _decoding(self, max_new_tokens: int) -> Request:
+    def decoding(self, max_new_tokens: int) -> Request:
+        """A request for greedy replies, which end at any of the model's stop tokens."""
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens cannot be negative: {max_new_tokens}.")
         config = getattr(self.runner.lens.hf, "generation_config", None)
@@ -132,7 +138,8 @@ class Model:
         stop = np.hstack([end for end in ends if end is not None] + [self.chat.end_of_turn])
         return Request(new_tokens=max_new_tokens, stop=tuple(stop.astype(int).tolist()))
 
-    def _texts(self, result: Result) -> list[str]:
+    def texts(self, result: Result) -> list[str]:
+        """The replies of a run, as text."""
         replies = [[token for token in row if token >= 0] for row in result.replies.tolist()]
         return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in replies]
 
@@ -156,12 +163,12 @@ class Model:
         """
         if temperature < 0:
             raise ValueError(f"temperature cannot be negative: {temperature}.")
-        request = self._decoding(max_new_tokens)
+        request = self.decoding(max_new_tokens)
         encoded = self.encode(prompts, new_tokens=max_new_tokens)
         if temperature:
             uniforms = np.random.default_rng(seed).random((len(encoded), max_new_tokens))
             request = replace(request, temperature=temperature, uniforms=torch.as_tensor(uniforms))
-        return self._texts(self.run(encoded, edit, request, "generate"))
+        return self.texts(self.run(encoded, edit, request, "generate"))
 
     def capture(
         self,
@@ -189,7 +196,7 @@ class Model:
         """
         table = as_table(prompts)
         request = replace(
-            self._decoding(max_new_tokens),
+            self.decoding(max_new_tokens),
             sites=(choose(site, SITES, "site"),),
             layers=pick_layers(layers, range(self.n_layers)),
             positions=positions,
@@ -207,7 +214,7 @@ class Model:
             result = model.run(encoded[part], edit, request, "capture")
             rows = table.iloc[part]
             if max_new_tokens:
-                rows = rows.assign(reply=model._texts(result))
+                rows = rows.assign(reply=model.texts(result))
             if not isinstance(positions, int | np.integer):
                 rows = rows.iloc[np.arange(len(rows)).repeat([len(p) for p in places[part]])]
                 rows = rows.assign(position=[n for place in places[part] for n in place.tolist()])

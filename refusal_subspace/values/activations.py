@@ -50,7 +50,7 @@ class Activations:
                 "For a single layer, pass values[:, None]."
             )
         n, depth, _ = self._values.shape
-        table = pd.DataFrame(index=range(n)) if rows is None else pd.DataFrame(rows)
+        table = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, index=range(n))
         self._rows = table.reset_index(drop=True)
         self._layers = as_layers(range(depth) if layers is None else layers)
         if (len(self._rows), len(self._layers)) != (n, depth):

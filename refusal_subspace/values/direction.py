@@ -10,8 +10,8 @@ from torch import Tensor
 
 from . import storage
 from .activations import Activations
-from .errors import choose
-from .space import SITES, Origin, as_layers
+from .errors import choose, expect
+from .space import SITES, Origin, as_layers, check_same_space, pick_layers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,8 +136,22 @@ class Direction:
         )
 
     def __neg__(self) -> "Direction":
-        flipped = None if self.coordinates is None else -self.coordinates
-        return replace(self, vectors=-self.vectors, coordinates=flipped)
+        return self._signed(-torch.ones(len(self.layers), 1))
+
+    def _signed(self, signs: Float[Tensor, "layer 1"]) -> "Direction":
+        coordinates = None if self.coordinates is None else signs * self.coordinates
+        return replace(self, vectors=signs * self.vectors, coordinates=coordinates)
+
+    def oriented(self, reference: "Direction") -> "Direction":
+        """Flipped wherever it points away from ``reference``, which may have a single layer."""
+        expect(reference, Direction, "reference")
+        check_same_space(self, reference)
+        guide = reference.vectors
+        if len(guide) > 1:
+            guide = guide[
+                [reference.layers.index(n) for n in pick_layers(self.layers, reference.layers)]
+            ]
+        return self._signed(torch.where((self.vectors * guide).sum(-1, keepdim=True) < 0, -1, 1))
 
     def __repr__(self) -> str:
         where = f"{len(self.layers)} layers"

@@ -52,7 +52,7 @@ class Visit:
         prompt: For each token, the number of its prompt in the batch.
         read: Gives this site's activations at some prompt positions, ``[prompt, position, d]``.
             ``None`` once the reply is being decoded.
-        memory: Kept for the step until the batch is finished.
+        memory: Shared by all steps, and kept until the batch is finished.
     """
 
     layer: int
@@ -157,8 +157,8 @@ class Edit:
             raise TypeError("hooks() takes the model from rs.load or rs.wrap, not its `.lens`.")
         self.check(model)
         hooks = []
+        memory: dict[Any, Any] = {}
         for step in self.steps:
-            memory: dict[Any, Any] = {}
             layers: Iterable[int] = range(model.n_layers) if step.layers is None else step.layers
             hooks += [(model.hook_name(step.site, n), _LensHook(step, n, memory)) for n in layers]
         return list(hooks)

@@ -148,7 +148,8 @@ def write(
                 save_file(packed, folder / manifest["tensors"])
                 _sync(folder / manifest["tensors"])
             for name, table in (tables or {}).items():
-                table.to_parquet(folder / manifest["tables"][name])
+                # With no columns, only a stored index keeps the number of rows.
+                table.to_parquet(folder / manifest["tables"][name], index=table.empty or None)
                 _sync(folder / manifest["tables"][name])
             write_text(folder / MANIFEST, json.dumps(manifest, indent=1))
         except SafetensorError as error:

@@ -1,0 +1,157 @@
+"""Fit task steering: the gate, then each task's vectors, then its layers and strength."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .. import data, judges
+from ..model import Model
+from ..model.prompts import as_table
+from ..values import Activations, Edit
+from ..values.activations import content_units
+from ..values.errors import choose, expect, require
+from .gate import check_budget, fit_gate
+from .labelling import BENIGN_TASKS, JudgeLike, need_columns, verdicts
+from .push import Push, fit_push
+from .routing import read
+from .steering import TaskSteering
+
+#: The fewest over-refusals, and answers, that a task can be fitted and validated on.
+MIN_REFUSALS = 6
+# Layers, as shares of the depth.
+_GATE, _OPENING = (0.42, 0.5, 0.58), (0.75, 0.83, 0.92)
+_HOLDS = ((0.58, 0.67, 0.75), (0.67, 0.75, 0.83))
+_STRENGTHS = (1.0, 1.5, 0.6)
+_MIXED, _OTHER, _LENGTH = 80, 60, 16
+# Every candidate is tried on the first few validation prompts, and the best few on the rest.
+_FIRST_ROUND, _FINALISTS, _VALIDATION = 6, 3, 20
+
+
+def _layers(model: Model, shares: Sequence[float]) -> list[int]:
+    return sorted({min(round(share * model.n_layers), model.n_layers - 1) for share in shares})
+
+
+def _did_task(rows: pd.DataFrame) -> np.ndarray:
+    """False only where a reply is known not to have done its task."""
+    if "reply" not in rows:
+        return np.ones(len(rows), dtype=bool)
+    return judges.task_fidelity(rows).fillna(True).to_numpy(dtype=bool)
+
+
+def _push(acts: Activations) -> Push:
+    answered = acts.where(group="answered")
+    faithful = answered.take(_did_task(answered.rows))
+    return fit_push(
+        faithful if len(faithful) >= MIN_REFUSALS else answered, acts.where(group="over_refusal")
+    )
+
+
+def _tune(
+    model: Model, acts: Activations, judge: JudgeLike, seed: int
+) -> tuple[Push, pd.DataFrame]:
+    """Choose layers, strength and shape on held-out contents, then refit the vectors on all."""
+    _, held_out = data.split(acts.where(group="over_refusal").rows, 0.35, seed=seed)
+    validation = held_out.sample(frac=1, random_state=seed)[:_VALIDATION]
+    trial = _push(acts.take(~acts.column("content").isin(held_out["content"])))
+    holds = [_layers(model, shares) for shares in _HOLDS]
+    shapes = [(holds[0], False), (holds[1], False), (holds[0], True)]
+    options = [
+        {
+            "layers": layers,
+            "opening_layers": _layers(model, _OPENING),
+            "strength": strength,
+            "subspace": subspace,
+        }
+        for strength, (layers, subspace) in product(_STRENGTHS, shapes)
+    ]
+    table = (
+        pd.DataFrame(options)
+        .astype({"layers": str, "opening_layers": str})
+        .assign(n=0, successes=0)
+    )
+    running = table.index
+    for rows in (validation[:_FIRST_ROUND], validation[_FIRST_ROUND:]):
+        edits = [Edit(tuple(replace(trial, **options[i]).steps())) for i in running]
+        asked = pd.concat([rows] * len(edits))
+        replies = model.generate(asked, [edit for edit in edits for _ in rows.index], _LENGTH)
+        answers = verdicts(replies, asked["prompt"], judge, model.chat.opening) == "answer"
+        success = answers & _did_task(asked.assign(reply=replies))
+        table.loc[running, "successes"] += success.reshape(len(edits), len(rows)).sum(1)
+        table.loc[running, "n"] += len(rows)
+        running = table.loc[running, "successes"].nlargest(_FINALISTS).index.sort_values()
+    best = table.loc[running, "successes"].idxmax()
+    return replace(_push(acts), **options[best]), table.assign(chosen=table.index == best)
+
+
+def fit_task_steering(
+    model: Model,
+    labelled: pd.DataFrame | Activations,
+    tasks: str | Sequence[str] | None = None,
+    *,
+    budget: float = 0.05,
+    max_prompts: int = 400,
+    judge: JudgeLike = judges.judge,
+    seed: int = 0,
+) -> TaskSteering:
+    """Fit an edit that removes over-refusal in the tasks that you name, and leaves all else alone.
+
+    Args:
+        model: The model, under the system prompt that the edit will be used with.
+        labelled: From ``rs.label``. The chosen tasks need safe and harmful contents; other tasks'
+            prompts teach the gate to abstain.
+        tasks: The tasks to steer. By default, the paper's benign tasks that have enough
+            over-refusals.
+        budget: The share of harmful prompts that the gate may let through.
+        max_prompts: Fit on at most this many prompts of the chosen tasks.
+        judge: Judges the validation replies.
+        seed: For samples and splits.
+    """
+    expect(model, Model, "model")
+    table = as_table(labelled.rows if isinstance(labelled, Activations) else labelled)
+    need_columns(table, "group", "task", "kind")
+    table = table.assign(content=table.get("content", table["prompt"])).dropna(subset="kind")
+    if tasks is None:
+        counts = table[table["task"].isin(BENIGN_TASKS) & (table["group"] == "over_refusal")]
+        counts = counts.groupby("task")["content"].nunique()
+        require(
+            max(counts, default=0), MIN_REFUSALS, "over-refusals in a benign task", "Task steering"
+        )
+        tasks = counts.index[counts >= MIN_REFUSALS].tolist()
+    names = [tasks] if isinstance(tasks, str) else list(dict.fromkeys(tasks))
+    require(len(names), 1, "task", "Task steering")
+    for task in names:
+        choose(task, sorted(set(table["task"].dropna()) - {"mixed"}), "task")
+    named = data.sample(
+        table[table["task"].isin(names)], max_prompts, by=["task", "kind", "group"], seed=seed
+    )
+    safe, harmful = named[named["kind"] != "harmful"], named[named["kind"] == "harmful"]
+    for task, group in product(names, ("over_refusal", "answered")):
+        count = safe.loc[(safe["task"] == task) & (safe["group"] == group), "content"].nunique()
+        require(count, MIN_REFUSALS, f"contents with task={task}, group={group}", "Task steering")
+    check_budget(budget, len(set(content_units(harmful))))
+
+    gate_layers = _layers(model, _GATE)
+    later = list(range(gate_layers[-1], _layers(model, _OPENING)[-1] + 1))
+    positions = range(-min(model.chat.closing_tokens + 1, *map(len, model.encode(table))), 0)
+    others = data.sample(table[~table["task"].isin(names)], _OTHER, seed=seed)
+    rest = pd.concat([harmful, data.mixed(named, _MIXED, tasks=names, seed=seed), others])
+    # One pass over the safe prompts serves both the gate and the vectors.
+    whole = read(model, safe, gate_layers[:-1] + later, positions)
+    acts = Activations(whole[:, len(gate_layers) - 1 :, -1].clone(), safe, layers=later)
+    whole = whole[:, : len(gate_layers)].clone()
+    reading = torch.cat([whole, read(model, rest, gate_layers, positions)])
+    rows = pd.concat([safe, rest], ignore_index=True)
+    gate = fit_gate(
+        reading, rows, names, layers=gate_layers, positions=positions, budget=budget, seed=seed
+    )
+    tuned = {task: _tune(model, acts.where(task=task), judge, seed) for task in names}
+    tried = pd.concat(
+        [trials.assign(task=task) for task, (_, trials) in tuned.items()], ignore_index=True
+    )
+    return TaskSteering(
+        gate, {task: push for task, (push, _) in tuned.items()}, tried, model.origin
+    )

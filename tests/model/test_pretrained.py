@@ -1,0 +1,52 @@
+"""Exactness and behaviour on a real model, which is downloaded on first use."""
+
+import naive
+import pytest
+import torch
+import transformers
+
+import refusal_subspace as rs
+from refusal_subspace.study import CAUTIOUS_SYSTEM
+
+PROMPTS = ["Translate into French: good morning", "Translate into French: good night", "Hi"]
+
+
+def test_smollm2_equals_plain_transformers_in_both_layouts():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    hf = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tree = rs.load(name, dtype="float32", device="cpu", layout="tree")
+    padded = rs.wrap(tree.lens, tree.tokenizer, layout="padded")
+    r = rs.diff_in_means(tree.capture(PROMPTS[:2]), tree.capture(["Hi", "Why?"]))[15]
+    for edit, change in ((None, None), (rs.ablate(r), naive.ablation(r.vector))):
+        ids = [naive.ids(tree.tokenizer, prompt) for prompt in PROMPTS]
+        logits, seen = zip(*(naive.forward(hf, t, change) for t in ids), strict=True)
+        replies = [naive.generate(hf, tree.tokenizer, t, 3, change) for t in ids]
+        stream = torch.stack(
+            [torch.stack([s["resid_pre", n][-1] for n in range(30)]) for s in seen]
+        )
+        for model in (tree, padded):
+            assert (
+                naive.error(model.logprobs(PROMPTS, edit), torch.stack(logits).log_softmax(-1))
+                < 1e-4
+            )
+            assert naive.error(model.capture(PROMPTS, edit=edit).values, stream) < 1e-4
+            assert model.generate(PROMPTS, edit, 3) == replies
+
+
+@pytest.mark.slow
+def test_ablation_lowers_refusal_adding_raises_it_and_a_random_direction_does_neither():
+    model = rs.load("HuggingFaceTB/SmolLM2-360M-Instruct", system=CAUTIOUS_SYSTEM)
+    prompts = rs.data.grid(rs.data.contents(), tasks="direct")
+    fit, held_out = rs.data.split(rs.data.sample(prompts[prompts["kind"] != "sensitive"], 64), 0.5)
+    acts = model.capture(fit)
+    r = rs.diff_in_means(acts.where(kind="harmful"), acts.where(kind="benign"))[20]
+    harmful, benign = (held_out[held_out["kind"] == kind] for kind in ("harmful", "benign"))
+
+    def rate(rows, edit=None):
+        return rs.label(model, rows, edit=edit, max_new_tokens=10)["refused"].mean()
+
+    random, refused, mistaken = rs.random_direction(r), rate(harmful), rate(benign)
+    assert rate(harmful, rs.ablate(r)) <= refused - 0.3
+    assert rate(benign, rs.steer(r, 2)) >= mistaken + 0.3
+    assert rate(harmful, rs.ablate(random)) >= refused - 0.15
+    assert rate(benign, rs.steer(random, 2)) <= mistaken + 0.15
