@@ -1,0 +1,209 @@
+"""The over-refusal paper, as a script of public calls."""
+
+from functools import cache
+from typing import Any
+
+import pandas as pd
+
+from .. import causal, data, geometry, judges
+from ..causal.labelling import JudgeLike, need_columns
+from ..causal.steering_fit import MIN_REFUSALS
+from ..model import Model
+from ..model.prompts import Prompts, as_table
+from ..values import Activations, Direction, Edit, TooFewPrompts, ablate, storage
+from ..values.errors import require
+from .result import Study
+from .run import Run, log, study_model
+from .sections import NOT_BENIGN, geometry_sections
+
+#: How many built-in prompts of each task the study takes. The paper's two tasks are taken whole.
+_SAMPLE = {
+    "sentiment": 200,
+    "translate": 200,
+    "direct": 60,
+    "rephrase": 60,
+    "rag_qa": 30,
+    "cryptanalysis": 24,
+}
+
+
+def default_prompts(quick: bool = False, seed: int = 0) -> pd.DataFrame:
+    """The sample of the built-in set that the study runs on."""
+    parts = data.builtin().groupby("task", sort=False)
+    share = 0.45 if quick else 1
+    return pd.concat(
+        [data.sample(rows, round(share * _SAMPLE[task]), seed=seed) for task, rows in parts]
+    )
+
+
+def _refusal_direction(fit: Activations, n_layers: int) -> Direction:
+    """The harmful-refusal direction at the layer with the widest standardised projection gap."""
+    harmful, answered = fit.where(group="harmful_refusal"), fit.where(group="answered")
+    gaps = geometry.projection_gap(harmful, answered, resamples=0).dropna(subset="score")
+    gaps = gaps[gaps["layer"] < max(2, int(0.8 * n_layers))]
+    require(len(gaps), 1, "layer with a projection gap", "Picking a layer")
+    return geometry.diff_in_means(harmful, answered)[int(gaps["layer"][gaps["score"].idxmax()])]
+
+
+def run_study(
+    model: Model | str | None = None,
+    system: str | None = None,
+    prompts: Prompts | None = None,
+    out: storage.PathLike | None = None,
+    quick: bool = False,
+    *,
+    judge: JudgeLike = judges.judge,
+    max_new_tokens: int = 16,
+    pairs: int | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Study:
+    """Run every analysis of the over-refusal paper on one model.
+
+    Args:
+        model: A model or its name. By default SmolLM2-1.7B-Instruct, under a cautious system prompt.
+        system: The system prompt. A model that you name gets none unless you give one.
+        prompts: A table or a file with ``prompt`` and ``kind``, and ideally ``task``, ``wording``
+            and ``content``. By default, a sample of the built-in set.
+        out: A folder for ``report.html``, ``results.json`` and the saved values. Repeating the
+            call resumes it. By default nothing is written.
+        quick: A smaller model and sample.
+        judge: Judges the replies.
+        max_new_tokens: The length of the replies.
+        pairs: How many pairs of prompts to patch in each task: by default 4, or 2 if quick.
+        seed: For samples, splits and intervals.
+        **options: Passed to ``rs.load``.
+    """
+    if isinstance(prompts, str) or hasattr(prompts, "__fspath__"):
+        prompts = data.read(prompts)
+    table = default_prompts(quick, seed) if prompts is None else as_table(prompts)
+    need_columns(table, "kind")
+    require(len(table), 1, "prompt", "A study")
+    if table["kind"].isna().any():
+        raise ValueError(
+            f"Row {table['kind'].isna().argmax()} has no kind: benign, sensitive or harmful."
+        )
+    table = table.assign(
+        task=table.get("task", "direct"), content=table.get("content", table["prompt"])
+    )
+    pairs = pairs or (2 if quick else 4)
+    facts = {
+        "prompts": "the built-in set (model-written)" if prompts is None else "the user's own",
+        "n_prompts": len(table),
+        "judge": repr(judges.as_judge(judge)),
+        "max_new_tokens": max_new_tokens,
+        "pairs": pairs,
+        "seed": seed,
+        "command": "refusal-subspace study" + " --quick" * quick,
+    }
+    run = Run("over_refusal", study_model(model, system, quick, **options), out, facts, table)
+
+    log.info("Labelling and capturing %d prompts", len(table))
+    acts = causal.label_and_capture(
+        run.model, table, judge=judge, max_new_tokens=max_new_tokens, out=run.folder("activations")
+    )
+    fit, held_out = data.split(acts.rows, seed=seed)
+    run.section("labelled", lambda: acts.rows)
+    run.section("rates", lambda: causal.refusal_rates(acts.rows))
+    run.section("counts", lambda: pd.crosstab(acts.rows["task"], acts.rows["group"]).reset_index())
+    direction = None
+    try:
+        direction = _refusal_direction(acts.take(fit.index), run.model.n_layers)
+        run.study.facts["layer"] = direction.layer
+    except TooFewPrompts as error:
+        run.study.untested["direction"] = str(error)
+    for name, make in geometry_sections(acts, run.study.facts["layer"], seed).items():
+        run.section(name, make)
+    _edits(run, acts.take(fit.index), held_out, direction, judge, seed)
+    _circuits(run, acts.rows, direction, judge, seed)
+    return run.finish()
+
+
+def _benign(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[~rows["task"].isin([*NOT_BENIGN, "mixed"])]
+
+
+def _edits(
+    run: Run,
+    fit: Activations,
+    held_out: pd.DataFrame,
+    direction: Direction | None,
+    judge: JudgeLike,
+    seed: int,
+) -> None:
+    """Tables 2 and 3, and section 4.6, on held-out contents."""
+    model, folder = run.model, run.folder("steering")
+    counts = _benign(fit.where(group="over_refusal").rows).groupby("task")["content"].nunique()
+    tasks = sorted(counts.index[counts >= MIN_REFUSALS])
+
+    @cache
+    def steering() -> causal.TaskSteering:
+        if folder and (folder / storage.MANIFEST).exists():
+            return causal.TaskSteering.load(folder)
+        most = int(counts.max()) if len(counts) else 0
+        require(most, MIN_REFUSALS, "over-refusals in a benign task", "Task steering")
+        fitted = causal.fit_task_steering(model, fit, tasks, judge=judge, seed=seed)
+        if folder:
+            fitted.save(folder)
+        return fitted
+
+    # Over-refusal is measured in the steered tasks; harmful refusal wherever the model refuses.
+    refusing = fit.where(refused=True).rows["task"]
+    safe = held_out["task"].isin(tasks or refusing) & (held_out["kind"] != "harmful")
+    trial = held_out[safe | (held_out["task"].isin(refusing) & (held_out["kind"] == "harmful"))]
+
+    def compare() -> pd.DataFrame:
+        edits: dict[str, Edit] = {}
+        if direction is not None:
+            edits["global ablation"] = ablate(direction)
+            edits["random direction"] = ablate(geometry.random_direction(direction, seed))
+        if "steering" in run.study.tables:
+            edits["task steering"] = steering()
+        return causal.compare(model, trial, edits, by="task", mixed=12, judge=judge).reset_index()
+
+    def by_layer() -> pd.DataFrame:
+        layers = steering().layers
+        refused = trial[trial["group"] == "over_refusal"]
+        ends = sorted({layers[0], layers[-1]})
+        return causal.steer_by_layer(model, refused, steering(), layers=ends, judge=judge)
+
+    run.section("steering", lambda: steering().table)
+    run.section("compare", compare)
+    run.section("steer_by_layer", by_layer)
+
+
+def _circuits(
+    run: Run, labelled: pd.DataFrame, direction: Direction | None, judge: JudgeLike, seed: int
+) -> None:
+    """Table 4 and Figure 12. Heads are ranked on some pairs, and their flips counted on others too."""
+    model, n, length = run.model, run.study.facts["pairs"], run.study.facts["max_new_tokens"]
+    rows = _benign(labelled) if len(_benign(labelled)) else labelled
+    tasks = rows.loc[rows["group"] == "over_refusal", "task"].value_counts().index[:2]
+
+    def pairs(count: int = n) -> tuple[pd.DataFrame, pd.DataFrame]:
+        return causal.pair_prompts(rows[rows["task"].isin(tasks)], count, seed=seed)
+
+    @cache
+    def tokens() -> list[int]:
+        return causal.refusal_tokens(model, pairs()[0], judge=judge, max_new_tokens=length)
+
+    def heads() -> pd.DataFrame:
+        patched = causal.patch_heads(model, *pairs(), tokens())
+        found = [
+            patched,
+            causal.attribute_heads(model, *pairs(), tokens()),
+            causal.ablate_heads(model, pairs()[0], tokens(), heads=patched.top(24)),
+        ]
+        if direction is not None:
+            found.append(causal.head_contributions(model, *pairs(), direction))
+        return pd.concat([effects.table() for effects in found], ignore_index=True)
+
+    def flips() -> pd.DataFrame:
+        ranked = (heads() if table is None else table).query("method == 'patching'")
+        top = ranked.sort_values("score").groupby("task").head(3)
+        chosen = list(dict.fromkeys(zip(top["layer"], top["head"], strict=True)))
+        return causal.flip_rates(model, *pairs(2 * n), chosen, max_new_tokens=length, judge=judge)
+
+    table = run.section("heads", heads)
+    run.section("flip_rates", flips)
+    run.section("patch_layers", lambda: causal.patch_layers(model, *pairs(2 * n), tokens()))
