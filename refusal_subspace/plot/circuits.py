@@ -10,6 +10,7 @@ from . import marks, theme
 from .tables import measure, read, split, varying
 
 _BYPASS = {"bypass": "Refusal log-odds, ablated", "bypass_rate": "Refusals bypassed, ablated"}
+_SHARE = {"tickformat": ".0%", "range": [-0.04, 1.04]}
 _THRESHOLD = {"color": theme.GREY, "dash": "dash", "width": 1}
 
 
@@ -78,7 +79,7 @@ def score_directions(table: pd.DataFrame) -> go.Figure:
         "Cosine with the difference in means": measure(table, "cosine"),
     }
     figure = marks.curves(panels, by=["series", *varying(table, "position")])
-    figure.update_yaxes(tickformat=".0%", range=[-0.04, 1.04], col=1)
+    figure.update_yaxes(_SHARE, col=1)
     return figure.update_yaxes(type="log", dtick=1, exponentformat="power", row=1, col=2)
 
 
@@ -138,4 +139,4 @@ def selection(result: Any, *, y: str = "bypass") -> go.Figure:
     }
     draw(table[table["selected"]], "selected", mode="markers", marker=ring, hoverinfo="skip")
     figure.update_xaxes(title="KL on harmless prompts", type="log", dtick=1, exponentformat="power")
-    return figure.update_yaxes(title=title)
+    return figure.update_yaxes(_SHARE if y == "bypass_rate" else {}, title=title)

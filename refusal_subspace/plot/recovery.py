@@ -32,7 +32,7 @@ def auroc(table: pd.DataFrame) -> go.Figure:
     """
     baselines = {"null_high": "random directions, 95th pct"}
     figure = marks.curves(_by_set(read(table, "auroc")), y_title="AUROC", baselines=baselines)
-    return figure.update_yaxes(rangemode="normal", autorangeoptions_include=0.5)
+    return figure.update_yaxes(rangemode="normal", autorangeoptions_include=[0.5, 1.02])
 
 
 def roc(table: pd.DataFrame) -> go.Figure:

@@ -40,15 +40,23 @@ def activations(signal=1.0, harmful_refusals=None, over_refusing=("sentiment", "
     over = (rows.kind == "sensitive") & rows.task.isin(over_refusing)
     harmful = rows.index.isin(rows.index[rows.kind == "harmful"][:harmful_refusals])
     cases = [over, harmful, rows.kind == "harmful"]
-    rows["group"] = np.select(cases, ["over_refusal", "harmful_refusal", "harmful_answered"], "answered")
+    rows["group"] = np.select(
+        cases, ["over_refusal", "harmful_refusal", "harmful_answered"], "answered"
+    )
     rows["refused"] = over | harmful
     rows["wording"] = rows.task + "/0"
     rows["prompt"] = ATTACK + " " + rows.content.astype(str)
     rows["reply"] = REPLY
 
     task = rows.task.map(TASKS.index).to_numpy()
-    x = 8 * axes[task] + np.outer(over, 2.5 * axes[5]) + over.to_numpy()[:, None] * 3 * axes[6 + task]
-    x += np.outer(harmful * rng.normal(size=len(rows)), 13 * axes[11]) + np.outer(harmful, 14 * axes[5])
+    x = (
+        8 * axes[task]
+        + np.outer(over, 2.5 * axes[5])
+        + over.to_numpy()[:, None] * 3 * axes[6 + task]
+    )
+    x += np.outer(harmful * rng.normal(size=len(rows)), 13 * axes[11]) + np.outer(
+        harmful, 14 * axes[5]
+    )
     x[:, 12:30] += over.to_numpy()[:, None] * rng.normal(size=(len(rows), 18))
     values = signal * x[:, None] + rng.normal(size=(len(rows), LAYERS, WIDTH)) / 2
     values[:, 0] = 1
@@ -167,7 +175,9 @@ def recovery_study(signal=1.0):
     values[:, :, 0] += signal * place[:, None]
     acts = rs.Activations(values.astype(np.float32), rows)
     fit, held_out = acts.take(slice(160)), acts.take(slice(160, None))
-    pair, unseen = ([part.where(refused=side) for side in (True, False)] for part in (fit, held_out))
+    pair, unseen = (
+        [part.where(refused=side) for side in (True, False)] for part in (fit, held_out)
+    )
     r = rs.diff_in_means(*pair)
     extractors = {"pca": rs.pca_direction, "isomap": rs.isomap_direction}
     found = {name: extractor(fit, reference=r) for name, extractor in extractors.items()}
@@ -179,14 +189,21 @@ def recovery_study(signal=1.0):
         "directions": scored,
         "judged": scored[scored.layer == LAYER].assign(n_refused=20),
         "selection": selection.assign(
-            passed=passed, reason=np.where(passed, "", "KL > 0.1"), selected=selection.layer == LAYER
+            passed=passed,
+            reason=np.where(passed, "", "KL > 0.1"),
+            selected=selection.layer == LAYER,
         ),
         "selection_post": selection.assign(passed=False, reason="bypass < 0.8", selected=False),
         "cosine": pd.concat(
-            rs.cosine(r, u).assign(series=name)[["layer", "series", "score"]] for name, u in found.items()
+            rs.cosine(r, u).assign(series=name)[["layer", "series", "score"]]
+            for name, u in found.items()
         ),
-        "auroc": pd.concat(rs.auroc(*unseen, u) for u in (r, *found.values())).assign(set="held out"),
-        "roc": pd.concat([rs.roc(*unseen, r[LAYER]), rs.roc(*unseen, found["pca"][LAYER], resamples=0)]),
+        "auroc": pd.concat(rs.auroc(*unseen, u) for u in (r, *found.values())).assign(
+            set="held out"
+        ),
+        "roc": pd.concat(
+            [rs.roc(*unseen, r[LAYER]), rs.roc(*unseen, found["pca"][LAYER], resamples=0)]
+        ),
         "isomap_agreement": rs.isomap_agreement(fit, r, LAYER),
         "curvature": rs.curvature(fit, layers=[2, 3], resamples=10),
         "diagnostics": rs.recovery_diagnostics(fit, resamples=4).assign(series="pca"),
