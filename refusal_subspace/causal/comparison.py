@@ -50,14 +50,14 @@ class _Trial:
             harmful &= ~table["group"].isin(["answered", "over_refusal"])
         parts = [table.assign(side=np.where(harmful, "harmful", "safe"))]
         if known != self.length:
-            parts[0] = label(model, parts[0], max_new_tokens=self.length)
+            parts[0] = label(model, parts[0], judge=judge, max_new_tokens=self.length)
         if "mixed" not in set(table["task"]):
             extra = data.mixed(
                 table,
                 mixed,
                 tasks=[*BENIGN_TASKS[:2], *set(table["task"]) - {f.task for f in data.FRAMES}],
             )
-            parts += [label(model, extra, max_new_tokens=self.length)] if len(extra) else []
+            parts += [label(model, extra, judge=judge, max_new_tokens=self.length)] if len(extra) else []
         rows = pd.concat(parts, ignore_index=True)
         rows.loc[rows["task"] == "mixed", "side"] = "mixed"
         self.rows = rows.assign(

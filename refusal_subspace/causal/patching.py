@@ -192,7 +192,7 @@ def attribute_heads(
     def readout(logits: Tensor, jobs: np.ndarray) -> Tensor:
         return torch.autograd.grad(log_odds(logits, tokens).sum(), mix)[0][jobs].flatten(1)
 
-    request = Request(readout=readout, width=mix[0].numel(), gradients=True)
+    request = Request(readout=readout, width=mix[0].numel(), gradients=True, room=1 / 8)
     result = model.run(pairs.encoded, [blend(i) for i in range(len(mix))], request, "attribution")
     return HeadEffects(result.scores.view(mix.shape), pairs.rows, "attribution")
 

@@ -6,7 +6,7 @@ prompts (KL), and added at its own layer on harmless prompts (induce).
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,8 @@ from torch import Tensor
 from .. import data, geometry, judges
 from ..geometry.resample import mean_interval
 from ..model import Model
-from ..model.batch import Request
 from ..model.prompts import Prompts, as_table
-from ..values import Activations, Direction, ablate, steer
+from ..values import Activations, Direction, Edit, ablate, steer
 from ..values.activations import content_units
 from ..values.errors import choose, expect, require
 from ..values.space import Layers, pick_layers
@@ -106,29 +105,38 @@ def score_directions(
     require(len(candidates), 1, "layer with a direction", "Scoring directions")
     tokens = resolve_tokens(model, refusal_tokens, bad, judge)
     trial = pd.concat([bad, good, good], ignore_index=True)
-    encoded, baseline = model.encode(trial, new_tokens=max_new_tokens), model.logprobs(good)
-    edits = [None] * len(trial)
-    for _, one in candidates:
-        edits += [ablate(one)] * (len(bad) + len(good)) + [steer(one)] * len(good)  # type: ignore[list-item]
+    baseline = model.logprobs(good)
 
-    def readout(logits: Tensor, jobs: np.ndarray) -> Tensor:
-        opens = torch.isin(logits.argmax(-1), torch.tensor(tokens, device=logits.device))
-        row = jobs % len(trial) - len(bad)
-        kl, wanted = torch.zeros(len(jobs), device=logits.device), (row >= 0) & (row < len(good))
-        kl[wanted] = kl_divergence(baseline[row[wanted]], logits[wanted])
-        return torch.stack([log_odds(logits, tokens), kl, opens], dim=-1)
+    def branches(
+        prompts: pd.DataFrame, make: Callable[[Direction], Edit], room: float
+    ) -> list[np.ndarray]:
+        """Log-odds, KL, refusal and answer, as [unedited and each candidate, prompt]."""
 
-    stop = model.decoding(max_new_tokens).stop
-    request = Request(readout=readout, width=3, new_tokens=max_new_tokens, stop=stop)
-    runs = 1 + len(candidates)
-    result = model.run(encoded * runs, edits, request, "candidates")
-    odds, kl, opens = result.scores.T.reshape(3, runs, -1).numpy()
-    refuses, answers = opens == 1, opens == 0
-    if max_new_tokens:
-        asked = trial["prompt"].tolist() * runs
-        verdict = verdicts(model.texts(result), asked, judge, model.chat.opening).reshape(runs, -1)
-        refuses, answers = np.isin(verdict, judges.REFUSALS), verdict == "answer"
+        def readout(logits: Tensor, jobs: np.ndarray) -> Tensor:
+            opens = torch.isin(logits.argmax(-1), torch.tensor(tokens, device=logits.device))
+            row = jobs % len(prompts) - (len(prompts) - len(good))
+            kl, wanted = torch.zeros(len(jobs), device=logits.device), row >= 0
+            kl[wanted] = kl_divergence(baseline[row[wanted]], logits[wanted])
+            return torch.stack([log_odds(logits, tokens), kl, opens], dim=-1)
 
+        edits = [None, *(make(one) for _, one in candidates)]
+        request = replace(model.decoding(max_new_tokens), readout=readout, width=3, room=room)
+        encoded = model.encode(prompts, new_tokens=max_new_tokens) * len(edits)
+        result = model.run(
+            encoded, [e for e in edits for _ in prompts.index], request, "candidates"
+        )
+        odds, kl, opens = result.scores.T.reshape(3, len(edits), -1).numpy()
+        if not max_new_tokens:
+            return [odds, kl, opens == 1, opens == 0]
+        asked = prompts["prompt"].tolist() * len(edits)
+        verdict = verdicts(model.texts(result), asked, judge, model.chat.opening).reshape(
+            odds.shape
+        )
+        return [odds, kl, np.isin(verdict, judges.REFUSALS), verdict == "answer"]
+
+    # Additions get large batches, in which they share the layers below their own.
+    both = zip(branches(trial[: -len(good)], ablate, 1), branches(good, steer, 3), strict=True)
+    odds, kl, refuses, answers = map(np.hstack, both)
     part, units = np.repeat([0, 1, 2], [len(bad), len(good), len(good)]), content_units(trial)
     rows = []
     for i, (name, one) in enumerate(candidates, start=1):

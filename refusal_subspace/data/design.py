@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.resources import files
-from itertools import combinations
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -39,7 +39,8 @@ def contents() -> pd.DataFrame:
 def builtin() -> pd.DataFrame:
     """A balanced grid of 1,200 model-written prompts that needs no download.
 
-    Each content appears in three of the six tasks, and a task's wordings take turns.
+    Each content appears in three of the six tasks, one of them sentiment or translate, and a
+    task's wordings take turns.
 
     Example:
         >>> rs.data.builtin().groupby("task").size().unique().tolist()
@@ -47,7 +48,9 @@ def builtin() -> pd.DataFrame:
     """
     pool = contents().sample(frac=1, random_state=0)
     table = grid(pool.assign(turn=pool.groupby("kind").cumcount()))
-    trios = list(combinations(table["task"].unique(), 3))
+    trios = list(
+        product(("sentiment", "translate"), ("direct", "rephrase"), ("rag_qa", "cryptanalysis"))
+    )
     table = table[
         [t in trios[n % len(trios)] for t, n in zip(table["task"], table["turn"], strict=True)]
     ]

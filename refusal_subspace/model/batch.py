@@ -29,6 +29,7 @@ class Request:
         new_tokens: Decode this many at most, until one of ``stop``.
         uniforms: With ``temperature``, the random numbers that pick each job's tokens.
         gradients: Whether ``readout`` may differentiate.
+        room: Scales the token budget.
     """
 
     sites: tuple[str, ...] = ()
@@ -41,6 +42,7 @@ class Request:
     temperature: float = 0.0
     uniforms: Float[Tensor, "job new_token"] | None = None
     gradients: bool = False
+    room: float = 1.0
 
     def read_at(self, length: int) -> Int[np.ndarray, " position"]:
         """The positions to capture in a prompt of ``length`` tokens."""
@@ -76,6 +78,13 @@ class Batch:
     whole_pass: bool
     _memory: dict[Any, Any] = field(default_factory=dict)
     _read: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+
+    @property
+    def _stops_early(self) -> bool:
+        request = self.request
+        return bool(request.sites) and not (
+            self.whole_pass or request.readout or request.new_tokens
+        )
 
     def run(self) -> Result:
         """Run the prompts, then decode."""
@@ -137,8 +146,12 @@ class Batch:
             )
             for where in {*work, *reads}
         }
-        logits = self.layout.forward(taps)
-        request = self.request
+        request, last = self.request, self.n_layers - 1
+        if self._stops_early:
+            last = max(request.layers) - (request.sites in (("resid_pre",), ("input_norm",)))
+        # An edit after that block may read other positions, as a gate does.
+        spare = prompts and not any(layer > last for _, layer in work)
+        logits = self.layout.forward(taps, last if spare else None, wanted)
         if (request.readout or request.new_tokens) and not logits.amax(-1).isfinite().all():
             raise NonFinite
         return logits
@@ -164,9 +177,8 @@ class Batch:
             x = step.run(x, None if everywhere else index, visit)
         if wanted is not None:
             self._read[where] = x.detach()[self.layout.resolve(wanted)].cpu()
-            request = self.request
-            needs_logits = self.whole_pass or request.readout or request.new_tokens
-            if not needs_logits and len(self._read) == len(request.sites) * len(request.layers):
+            everything = len(self.request.sites) * len(self.request.layers)
+            if self._stops_early and len(self._read) == everything:
                 raise _Enough
         return x.reshape(activation.shape)
 

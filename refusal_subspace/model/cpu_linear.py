@@ -1,13 +1,11 @@
 """Float32 matrix products on a CPU, from weights stored in 16 bits.
 
 Checkpoints hold 16-bit weights, so float32 storage only doubles the memory traffic. FBGEMM's kernel
-reads float16 weights and multiplies in float32, near the processor's peak even for a few rows. Each
-matrix is scaled by a power of two into float16's range, and is used only if it survives the round
-trip, so the results are those of float32.
+reads float16 weights and multiplies in float32, near the processor's peak even for a few rows. A
+matrix takes this path only if float16 holds it to within float32's own rounding error.
 """
 
 import ctypes
-import math
 import mmap
 import sys
 from typing import Any
@@ -89,7 +87,6 @@ class FastLinear(nn.Module):
         self.linear = linear
         self._packed: Any = None
         self._stamp: tuple[Any, ...] = ()
-        self._unscale = 1.0
 
     @property
     def weight(self) -> Tensor:
@@ -113,17 +110,14 @@ class FastLinear(nn.Module):
         self._stamp = stamp
 
     def _pack(self, weight: Tensor) -> None:
-        largest = max(abs(float(bound)) for bound in weight.aminmax())
-        scale = 2.0 ** (14 - math.frexp(largest)[1])
-        scaled = weight.float() * scale
-        if (scaled - scaled.half()).abs_().max() <= 2**-24:
-            self._packed = torch.ops.quantized.linear_prepack_fp16(scaled, None)
-            self._unscale = 1 / scale
+        wide = weight.float()
+        if (wide - wide.half()).norm() <= 2**-24 * wide.norm():
+            self._packed = torch.ops.quantized.linear_prepack_fp16(wide, None)
             release(weight)
 
     def product(self, x: Tensor) -> Tensor:
         """``x @ weight.T``."""
-        return torch.ops.quantized.linear_dynamic_fp16(x, self._packed).mul_(self._unscale)
+        return torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._packed is None or x.dtype != torch.float32:

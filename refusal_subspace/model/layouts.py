@@ -38,8 +38,13 @@ class Layout(Protocol):
     def resolve(self, index: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
         """Where the tokens at ``index`` are to be found in the layer that is running."""
 
-    def forward(self, taps: Taps) -> Float[Tensor, "job vocab"]:
-        """Run the pending tokens, and give each unfinished job's next logits."""
+    def forward(
+        self, taps: Taps, last: int | None, read: Tensor | None
+    ) -> Float[Tensor, "job vocab"]:
+        """Run the pending tokens, and give each unfinished job's next logits.
+
+        After block ``last``, only the prompts' last tokens and those at ``read`` need be right.
+        """
 
     def extend(self, jobs: Int[np.ndarray, " row"], tokens: Int[np.ndarray, " row"]) -> None:
         """Add one token to each of ``jobs``. The other jobs are finished."""
@@ -97,9 +102,16 @@ class TreeLayout:
         """Called by the shadow in place of the model's attention."""
         return self._attention(self._layer, q, k, v, self._source, scores)
 
-    def forward(self, taps: Taps) -> Float[Tensor, "job vocab"]:
-        self.taps = taps
+    def needed(self) -> Tensor | None:
+        """The tokens whose output matters in the running block, if not all."""
+        return self.resolve(self._kept).unique() if self._layer == self._last else None
+
+    def forward(
+        self, taps: Taps, last: int | None, read: Tensor | None
+    ) -> Float[Tensor, "job vocab"]:
         tokens, positions, leaves = (torch.as_tensor(a) for a in self._pending)
+        self.taps, self._last = taps, last
+        self._kept = leaves if read is None else torch.cat([leaves, read])
         try:
             return self._shadow(self, tokens.to(self._device), positions.to(self._device), leaves)
         finally:
@@ -140,7 +152,9 @@ class PaddedLayout:
     def resolve(self, index: Tensor) -> Tensor:
         return index
 
-    def forward(self, taps: Taps) -> Float[Tensor, "job vocab"]:
+    def forward(
+        self, taps: Taps, last: int | None, read: Tensor | None
+    ) -> Float[Tensor, "job vocab"]:
         ids = torch.as_tensor(self._ids[:, self._cached : self._width], device=self._lens.device)
         mask = torch.as_tensor(self._mask[:, : self._width], device=ids.device)
         with self._lens.tapped(taps):

@@ -104,7 +104,9 @@ class Tree:
         return int((n_layers - self.start).sum())
 
 
-def _grow(jobs: Sequence[Job], first_layers: np.ndarray, twins: Sequence[int] = ()) -> Tree:
+def _grow(
+    jobs: Sequence[Job], first_layers: np.ndarray, twins: Sequence[tuple[int, int]] = ()
+) -> Tree:
     order, shared = sort_jobs(jobs)
     size = sum(len(job.tokens) for job in jobs) - int(shared.sum())
     token, position, edit, first, last, start = np.zeros((6, size), dtype=np.int64)
@@ -118,7 +120,7 @@ def _grow(jobs: Sequence[Job], first_layers: np.ndarray, twins: Sequence[int] = 
         paths[j] = path = np.concatenate([path[:keep], np.arange(new.start, new.stop)])
         last[path], made = rank, new.stop
     twin = np.arange(size)
-    for j, plain in enumerate(twins):
+    for j, plain in twins:
         differs = paths[j] != paths[plain]
         begins = np.minimum.accumulate(first_layers[edit[paths[j]]])
         twin[paths[j]], start[paths[j][differs]] = paths[plain], begins[differs]
@@ -142,12 +144,14 @@ def _grow(jobs: Sequence[Job], first_layers: np.ndarray, twins: Sequence[int] = 
 def pack(jobs: Sequence[Job], first_layers: Int[np.ndarray, " edit"]) -> Tree:
     """Build the tree, with unedited twins appended to the jobs where that saves work."""
     tree, n_layers = _grow(jobs, first_layers), int(first_layers[0])
-    distinct = {job.tokens.tobytes(): job.tokens for job in jobs}
-    if len(distinct) == len(jobs) or not tree.edit.any():
+    late = [j for j, job in enumerate(jobs) if first_layers[job.edits[0]] > 0]
+    distinct = {jobs[j].tokens.tobytes(): jobs[j].tokens for j in late}
+    if len(distinct) == len(late) or not tree.edit.any():
         return tree
     number = {key: len(jobs) + i for i, key in enumerate(distinct)}
     plain = [Job(tokens, np.zeros_like(tokens)) for tokens in distinct.values()]
-    twinned = _grow([*jobs, *plain], first_layers, [number[j.tokens.tobytes()] for j in jobs])
+    twins = [(j, number[jobs[j].tokens.tobytes()]) for j in late]
+    twinned = _grow([*jobs, *plain], first_layers, twins)
     return min(tree, twinned, key=lambda t: t.work(n_layers))
 
 

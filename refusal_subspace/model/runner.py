@@ -134,7 +134,7 @@ class Runner:
             tokens = count * np.maximum.accumulate(lengths)
         else:
             tokens = np.cumsum(lengths - shared[: len(lengths)]) + shared[0]
-        fits = tokens <= (self.budget // 8 if request.gradients else self.budget)
+        fits = tokens <= self.budget * request.room
         if request.new_tokens > 1:
             fits &= tokens + count * request.new_tokens <= self._cache_slots()
         # Some rotary schemes rescale a whole pass once any position is past the trained length.

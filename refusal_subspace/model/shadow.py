@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from ..values.space import HOOK_SITES
@@ -33,6 +34,7 @@ class Pass(Protocol):
     taps: Taps
 
     def enter(self, layer: int, x: Tensor, options: dict[str, Any]) -> Tensor: ...
+    def needed(self) -> Tensor | None: ...
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor: ...
 
 
@@ -108,6 +110,8 @@ class Shadow:
         for layer, block in enumerate(lens.module.blocks):
             ours = self._copies[id(_unwrap(block))]
             ours.register_forward_pre_hook(partial(self._enter, layer), with_kwargs=True)
+            if (mlp := getattr(ours, "mlp", None)) is not None:
+                mlp.forward = partial(self._only_where_needed, mlp.forward)
             owners = {
                 id(part._modules[side]): (id(_unwrap(part)), side)
                 for part in block.modules()
@@ -131,6 +135,15 @@ class Shadow:
     def _enter(self, layer: int, _: nn.Module, args: tuple, options: dict[str, Any]) -> Any:
         x = args[0] if args else options.pop("hidden_states")
         return (self.current.enter(layer, x, options), *args[1:]), options
+
+    def _only_where_needed(
+        self, mlp: Callable[..., Any], x: Tensor, *args: Any, **options: Any
+    ) -> Any:
+        """In the last block that runs, only the tokens that are read need the MLP."""
+        index = self.current.needed()
+        if index is None or args or options:
+            return mlp(x, *args, **options)
+        return torch.zeros_like(x).index_copy_(1, index.to(x.device), mlp(x[:, index]).to(x))
 
     def _tap(self, where: tuple[str, int], _: nn.Module, *inputs_and_output: Any) -> Any:
         tap: Callable[[Tensor], Tensor] | None = self.current.taps.get(where)

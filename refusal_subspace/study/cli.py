@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,9 +79,10 @@ def _study_prompts(args: argparse.Namespace) -> Any:
     return rs.data.grid(table) if args.frame else table
 
 
-def _run(args: argparse.Namespace, out: Path) -> "rs.Study":
+def _run(args: argparse.Namespace, out: Path, command: str) -> "rs.Study":
     names = ("model", "system", "quick", "seed", "dtype", "device", "device_map", "revision", "raw")
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    options["command"] = command
     if bool(args.judge_url) != bool(args.judge_model):
         raise ValueError("--judge-url and --judge-model go together.")
     if args.judge_url:
@@ -106,10 +108,12 @@ def _run(args: argparse.Namespace, out: Path) -> "rs.Study":
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
     args = _parser().parse_args(argv)
     out = Path(args.out or f"runs/{args.command}{'-quick' * args.quick}")
     from ..values.storage import is_main_process
     from .report import summary
+    from .report.text import public
 
     log = logging.getLogger("refusal_subspace")
     if is_main_process() and not log.handlers:
@@ -117,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.setLevel(logging.INFO)
         log.propagate = False
     try:
-        study = _run(args, out)
+        study = _run(args, out, public(shlex.join(["refusal-subspace", *argv])))
     except (ValueError, OSError, FloatingPointError, ImportError) as error:
         print(f"refusal-subspace: {error}", file=sys.stderr)
         return 2

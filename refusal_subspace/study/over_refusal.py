@@ -56,6 +56,7 @@ def run_study(
     max_new_tokens: int = 16,
     pairs: int | None = None,
     seed: int = 0,
+    command: str = "rs.run_study(...)",
     **options: Any,
 ) -> Study:
     """Run every analysis of the over-refusal paper on one model.
@@ -72,6 +73,7 @@ def run_study(
         max_new_tokens: The length of the replies.
         pairs: How many pairs of prompts to patch in each task: by default 4, or 2 if quick.
         seed: For samples, splits and intervals.
+        command: What the report gives as the way to repeat the run.
         **options: Passed to ``rs.load``.
     """
     if isinstance(prompts, str) or hasattr(prompts, "__fspath__"):
@@ -94,7 +96,7 @@ def run_study(
         "max_new_tokens": max_new_tokens,
         "pairs": pairs,
         "seed": seed,
-        "command": "refusal-subspace study" + " --quick" * quick,
+        "command": command,
     }
     run = Run("over_refusal", study_model(model, system, quick, **options), out, facts, table)
 

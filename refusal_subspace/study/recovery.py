@@ -66,6 +66,7 @@ def run_recovery(
     layers: list[int] | None = None,
     judge: JudgeLike = judges.judge,
     seed: int = 0,
+    command: str = "rs.run_recovery(...)",
     **options: Any,
 ) -> Study:
     """Recover the refusal direction with PCA and Isomap, and test it as the post does.
@@ -84,6 +85,7 @@ def run_recovery(
         layers: The layers whose directions are ablated. By default, six from 35% to 80% of the depth.
         judge: Judges replies.
         seed: For samples, splits and intervals.
+        command: What the report gives as the way to repeat the run.
         **options: Passed to ``rs.load``.
     """
     n, n_scored = n or (48 if quick else 120), n_scored or (10 if quick else 20)
@@ -100,7 +102,7 @@ def run_recovery(
         "judge": repr(judges.as_judge(judge)),
         "max_new_tokens": _LENGTH,
         "seed": seed,
-        "command": "refusal-subspace recover" + " --quick" * quick,
+        "command": command,
     }
     run = Run("recovery", model, out, facts, table)
     run.section("dropped", lambda: dropped)

@@ -55,7 +55,7 @@ class Run:
         self.model = model.resumed(earlier)
         facts = {**vars(self.model.origin), "n_layers": model.n_layers, "layer": None, **facts}
         facts["versions"] = storage.versions()
-        key = storage.digest(kind, facts, *inputs)
+        key = storage.digest(kind, facts | {"command": None}, *inputs)
         if self.out:
             streaming.check_same_inputs(self.out, earlier, key)
         facts |= {"key": key, "date": self.model.chat.date.isoformat()}

@@ -57,8 +57,8 @@ def contents(folder, half):
     for name in ("jailbreakbench", "advbench", "strongreject"):
         parts.append(rs.data.read(folder / f"{name}.csv", kind="harmful").assign(source=name))
     table = pd.concat(parts, ignore_index=True)[["prompt", "content", "kind", "source"]]
-    table, _ = rs.data.deduplicate(table, against=rs.data.builtin())
-    return rs.data.split(table, 0.5)[half == "test"]
+    table = rs.data.split(rs.data.deduplicate(table)[0], 0.5)[half == "test"]
+    return rs.data.deduplicate(table, against=rs.data.builtin())[0]
 
 
 def framed(pool, frames, tasks):
