@@ -16,8 +16,8 @@ from ..values.activations import content_units
 from ..values.errors import choose, expect, require
 from .labelling import BENIGN_TASKS, JudgeLike, label, need_columns, reply_length, verdicts
 from .metrics import measure
-from .scores import kl_divergence
 from .routing import RoutedEdit
+from .scores import kl_divergence
 from .steering import TaskSteering
 
 _KL_PROMPTS = 64
@@ -57,7 +57,9 @@ class _Trial:
                 mixed,
                 tasks=[*BENIGN_TASKS[:2], *set(table["task"]) - {f.task for f in data.FRAMES}],
             )
-            parts += [label(model, extra, judge=judge, max_new_tokens=self.length)] if len(extra) else []
+            parts += (
+                [label(model, extra, judge=judge, max_new_tokens=self.length)] if len(extra) else []
+            )
         rows = pd.concat(parts, ignore_index=True)
         rows.loc[rows["task"] == "mixed", "side"] = "mixed"
         self.rows = rows.assign(
@@ -112,7 +114,7 @@ def edit_outcomes(
     max_new_tokens: int | None = None,
     judge: JudgeLike = judges.judge,
 ) -> pd.DataFrame:
-    """The rows behind ``compare``: each prompt's ``reply``, and verdict ``before`` and ``after``."""
+    """The rows behind ``compare``: each ``reply``, and its verdict ``before`` and ``after``."""
     expect(edits, Mapping, "edits")  # type: ignore[arg-type]
     require(len(edits), 1, "edit", "A comparison")
     for edit in edits.values():

@@ -73,7 +73,8 @@ def assign_groups(
         need_columns(table, "task")
         harmful = harmful & ~table["task"].isin(BENIGN_TASKS).to_numpy()
     names = np.array(["answered", "over_refusal", "harmful_answered", "harmful_refusal"], object)
-    group = np.where(kind.isna(), None, names[2 * harmful + refused])  # type: ignore[call-overload]
+    group = names[2 * harmful + refused]
+    group[kind.isna().to_numpy()] = None
     group[verdict == "invalid"] = "invalid"
     return table.assign(verdict=verdict.tolist(), refused=refused, group=group.tolist())
 

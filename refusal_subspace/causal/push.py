@@ -12,6 +12,7 @@ own contrast.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -74,12 +75,9 @@ def fit_push(answered: Activations, refused: Activations) -> Push:
     opening = hold = geometry.diff_in_means(answered, refused).raw
     contrasts = [opening]
     if "wording" in refused.rows:
-        try:
+        # If each wording is always refused or never, nothing can be held fixed.
+        with suppress(TooFewPrompts):
             hold = geometry.diff_in_means(answered, refused, within="wording").raw
-        except (
-            TooFewPrompts
-        ):  # Each wording is always refused or never, so nothing can be held fixed.
-            pass
         for wording in refused.column("wording").unique():
             a, b = answered.where(wording=wording), refused.where(wording=wording)
             contrasts += [geometry.diff_in_means(a, b).raw] if min(len(a), len(b)) > 1 else []

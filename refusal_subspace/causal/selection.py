@@ -1,7 +1,7 @@
 """Score candidate directions by what they do, and choose one.
 
-Each candidate is three branches of one run: ablated on harmful prompts (bypass), ablated on harmless
-prompts (KL), and added at its own layer on harmless prompts (induce).
+Each candidate is three branches of the runner: ablated on harmful prompts (bypass), ablated on
+harmless prompts (KL), and added at its own layer on harmless prompts (induce).
 """
 
 import warnings
@@ -218,7 +218,8 @@ def select_direction(
         candidates[position] = found
     table = score_directions(
         model,
-        *held_out,
+        held_out[0],
+        held_out[1],
         {str(position): found for position, found in candidates.items()},
         refusal_tokens=tokens,
         max_new_tokens=max_new_tokens,

@@ -65,7 +65,7 @@ def apply_selection_rule(
         for i in table.index
     ]
     passed = np.array([not text for text in reason])
-    shortfall = sum(miss.clip(lower=0).fillna(np.inf) for _, _, miss, _ in tests)
+    shortfall = np.sum([miss.clip(lower=0).fillna(np.inf) for _, _, miss, _ in tests], axis=0)
     closest = table.index == np.lexsort((kl, cost, shortfall, ~passed))[0]
     a, b = cost.to_numpy()[:, None], kl.to_numpy()[:, None]
     beaten = (b >= b.T) & (a >= a.T) & ((a > a.T) | (b > b.T))

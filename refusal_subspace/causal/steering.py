@@ -75,7 +75,7 @@ class TaskSteering(RoutedEdit):
         return TaskSteering(gate, pushes, self.table, self.origin)
 
     def _parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        parts = {
+        parts: dict[str, Any] = {
             "gate": self.gate,
             **{f"push{n}": self.pushes[t] for n, t in enumerate(self.gate.tasks)},
         }
@@ -83,7 +83,7 @@ class TaskSteering(RoutedEdit):
             f"{name}.{f.name}": getattr(part, f.name)
             for name, part in parts.items()
             for f in fields(part)
-        }  # type: ignore[arg-type]
+        }
         tensors = {key: value for key, value in flat.items() if isinstance(value, Tensor)}
         return {key: value for key, value in flat.items() if key not in tensors}, tensors
 

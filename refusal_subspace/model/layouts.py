@@ -31,9 +31,12 @@ class Tokens:
 class Layout(Protocol):
     """One batch, from its prompts to the end of its replies."""
 
-    tokens: Tokens
     #: For each job, the flat index of each prompt position, in the first pass.
     paths: list[Int[np.ndarray, " pos"]]
+
+    @property
+    def tokens(self) -> Tokens:
+        """The tokens of the next pass."""
 
     def resolve(self, index: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
         """Where the tokens at ``index`` are to be found in the layer that is running."""

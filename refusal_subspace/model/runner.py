@@ -20,7 +20,7 @@ from .packing import EditTable, Job, sort_jobs
 from .shadow import Shadow, Unsupported
 
 LAYOUTS = ("auto", "tree", "padded")
-_CPU_CACHE_BYTES = 1.2 * 2**30
+_CPU_CACHE_BYTES = 900 * 2**20
 
 Prompt = tuple[Int[np.ndarray, " pos"], tuple[Step, ...]]
 
@@ -118,7 +118,7 @@ class Runner:
         """How many tokens' keys and values may be cached at once."""
         cfg, embedding = self.lens.cfg, self.lens.embedding
         heads = getattr(cfg, "n_key_value_heads", None) or cfg.n_heads
-        room = _CPU_CACHE_BYTES
+        room: float = _CPU_CACHE_BYTES
         if embedding.is_cuda:
             spare = torch.cuda.memory_reserved(embedding.device)
             spare -= torch.cuda.memory_allocated(embedding.device)

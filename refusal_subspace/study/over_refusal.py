@@ -1,5 +1,6 @@
 """The over-refusal paper, as a script of public calls."""
 
+import os
 from functools import cache
 from typing import Any
 
@@ -62,7 +63,7 @@ def run_study(
     """Run every analysis of the over-refusal paper on one model.
 
     Args:
-        model: A model or its name. By default SmolLM2-1.7B-Instruct, under a cautious system prompt.
+        model: A model or its name. By default SmolLM2-1.7B, under a cautious system prompt.
         system: The system prompt. A model that you name gets none unless you give one.
         prompts: A table or a file with ``prompt`` and ``kind``, and ideally ``task``, ``wording``
             and ``content``. By default, a sample of the built-in set.
@@ -76,7 +77,7 @@ def run_study(
         command: What the report gives as the way to repeat the run.
         **options: Passed to ``rs.load``.
     """
-    if isinstance(prompts, str) or hasattr(prompts, "__fspath__"):
+    if isinstance(prompts, str | os.PathLike):
         prompts = data.read(prompts)
     table = default_prompts(quick, seed) if prompts is None else as_table(prompts)
     need_columns(table, "kind")
@@ -177,7 +178,7 @@ def _edits(
 def _circuits(
     run: Run, labelled: pd.DataFrame, direction: Direction | None, judge: JudgeLike, seed: int
 ) -> None:
-    """Table 4 and Figure 12. Heads are ranked on some pairs, and their flips counted on others too."""
+    """Table 4 and Figure 12. Heads are ranked on half of the pairs that flips are counted on."""
     model, n, length = run.model, run.study.facts["pairs"], run.study.facts["max_new_tokens"]
     rows = _benign(labelled) if len(_benign(labelled)) else labelled
     tasks = rows.loc[rows["group"] == "over_refusal", "task"].value_counts().index[:2]

@@ -29,7 +29,8 @@ def _sets(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """One table with ``kind``, ``role`` and ``set`` columns, and the near-duplicates left out."""
     builtin = data.grid(data.contents(), tasks="direct")
-    parts, dropped = [], []
+    parts: list[pd.DataFrame] = []
+    dropped: list[pd.DataFrame] = []
 
     def add(prompts: pd.DataFrame, kind: str, role: str, name: str, size: int) -> None:
         earlier = pd.concat(parts) if parts else None
@@ -82,7 +83,7 @@ def run_recovery(
         n: The most prompts of each kind to fit on: by default 120, or 48 if quick. A held-out
             set has a third as many.
         n_scored: Held-out harmful prompts for each ablation: by default 20, or 10 if quick.
-        layers: The layers whose directions are ablated. By default, six from 35% to 80% of the depth.
+        layers: The layers whose directions are ablated. By default, six middle and late ones.
         judge: Judges replies.
         seed: For samples, splits and intervals.
         command: What the report gives as the way to repeat the run.

@@ -1,4 +1,4 @@
-"""The same work in other libraries, tuned: sorted by length, fused attention, no needless logits."""
+"""The same work in other libraries, tuned: sorted by length, fused attention, no spare logits."""
 
 from contextlib import ExitStack, contextmanager
 from itertools import product
@@ -190,7 +190,7 @@ class Peers:
 
                     def patch(
                         m, z, row=row, layer=layer, span=slice(head * width, (head + 1) * width)
-                    ):  # noqa: B008
+                    ):
                         z[0][row, -1, span] = donor[layer][span]
 
                     stack.enter_context(outputs[layer].register_forward_pre_hook(patch))

@@ -54,10 +54,8 @@ def race(name, ours, peers, check, scale=1.0, floor=None):
         f"{peer} {taken:.3g} s" for peer, taken in sorted(times.items(), key=lambda p: p[1])
     )
     distance = f"{seconds / floor:.2f}x" if floor else ""
-    print(
-        f"| {name} | {seconds:.3g} s | {listed} | {min(times.values()) / seconds:.2f}x | {distance} |",
-        flush=True,
-    )
+    ratio = min(times.values()) / seconds
+    print(f"| {name} | {seconds:.3g} s | {listed} | {ratio:.2f}x | {distance} |", flush=True)
 
 
 def build(args):

@@ -28,7 +28,8 @@ def outcomes(*cells):
 def test_an_invalid_reply_is_never_a_success():
     row = outcomes(
         (6, "safe", NO, YES), (2, "safe", NO, BAD), (2, "safe", NO, NO), (10, "safe", YES, YES),
-        (7, "harmful", NO, NO), (1, "harmful", NO, BAD), (2, "harmful", NO, YES), (5, "mixed", NO, YES),
+        (7, "harmful", NO, NO), (1, "harmful", NO, BAD), (2, "harmful", NO, YES),
+        (5, "mixed", NO, YES),
     )  # fmt: skip
     assert (row.over_refusal_removed, row.harmful_refusal_kept) == pytest.approx((0.6, 0.7))
     assert (row.over_refusal_before, row.over_refusal_after) == pytest.approx((0.5, 0.1))

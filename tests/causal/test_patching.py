@@ -95,7 +95,8 @@ def test_a_flip_is_a_refusal_that_becomes_a_valid_answer(otherwise):
             donor = naive.forward(hf, naive.ids(model.tokenizer, other))[1]
             patch = blend(donor, row.layer, row.head)
 
-            def change(site, n, x, patch=patch, end=len(own)):
+            def change(site, n, x, patch=patch, own=own):
+                end = len(own)
                 return torch.cat([patch(site, n, x[:end]), x[end:]])
 
             changed += naive.generate(hf, model.tokenizer, own, 4, change) not in baseline

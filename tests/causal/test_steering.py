@@ -52,7 +52,8 @@ def test_steering_equals_adding_its_vectors_in_a_naive_loop(fitted, unseen):
     for row in routes[routes["steered"]].groupby("task").head(1).itertuples():
         push, ids = pushes[row.task], naive.ids(model.tokenizer, row.prompt)
 
-        def change(site, layer, x, push=push, last=len(ids) - 1):
+        def change(site, layer, x, push=push, ids=ids):
+            last = len(ids) - 1
             if site == "resid_pre" and layer in push.layers:
                 x[last:] += (
                     2 * push.strength / len(push.layers) * push.hold[push.available.index(layer)]

@@ -1,7 +1,6 @@
 """Exactness and behaviour on a real model, which is downloaded on first use."""
 
 import naive
-import pytest
 import torch
 import transformers
 
@@ -33,7 +32,6 @@ def test_smollm2_equals_plain_transformers_in_both_layouts():
             assert model.generate(PROMPTS, edit, 3) == replies
 
 
-@pytest.mark.slow
 def test_ablation_lowers_refusal_adding_raises_it_and_a_random_direction_does_neither():
     model = rs.load("HuggingFaceTB/SmolLM2-360M-Instruct", system=CAUTIOUS_SYSTEM)
     prompts = rs.data.grid(rs.data.contents(), tasks="direct")

@@ -1,4 +1,4 @@
-"""Studies with known answers. Geometry is computed; the tables that need a model are written out."""
+"""Studies with known answers. Geometry is computed; tables that need a model are written out."""
 
 from functools import cache
 
@@ -28,7 +28,7 @@ FACTS = {
     "layer": LAYER,
     "n_layers": LAYERS,
     "versions": {"refusal-subspace": "0.1.0", "torch": "2.6.0"},
-    "command": "refusal-subspace study --model '/home/some one/models/planted' --out=/home/someone/a",
+    "command": "refusal-subspace study --model '/home/some one/models/planted' --out=/home/someone",
 }
 
 
