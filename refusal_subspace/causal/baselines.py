@@ -81,22 +81,21 @@ def safe_constellations(
     def remember(x: Tensor, visit: Visit) -> Tensor:
         if visit.read is not None:
             confidence = router.cosines(visit.read([-1])[:, 0]).amax(1)
-            visit.memory[key] = confidence
+            visit.memory[key], visit.memory[key, "sizes"] = confidence, {}
             visit.memory[key, "used"] = torch.zeros(len(names), len(confidence))
         return x
 
     def step(number: int, task_of: Callable[[Visit], Tensor]) -> Step:
         def change(x: Tensor, visit: Visit) -> Tensor:
+            sizes = visit.memory[key, "sizes"]
             answered, refused = placed(x.device)[number, :, acts.layers.index(visit.layer)]
-            if visit.read is not None:
+            if visit.read is not None and (number, visit.layer) not in sizes:
                 last, used = visit.read([-1])[:, 0].float(), visit.memory[key, "used"][number]
                 away, near = ((last - centre).norm(dim=-1).cpu() for centre in (answered, refused))
                 picked = (near < away) & (used < _STEERED)
                 used += picked
-                visit.memory[key, number, visit.layer] = (
-                    strength * visit.memory[key] * away * picked
-                )
-            size = visit.memory[key, number, visit.layer].to(x.device)[visit.prompt]
+                sizes[number, visit.layer] = strength * visit.memory[key] * away * picked
+            size = sizes[number, visit.layer].to(x.device)[visit.prompt]
             size = size * (task_of(visit) == number)
             return x + size[:, None] * normalize(answered - refused, dim=0)
 

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from .. import data, judges
 from ..model import Model
-from ..model.prompts import as_table
 from ..values import Activations, Edit
 from ..values.activations import content_units
 from ..values.errors import choose, expect, require
-from .labelling import BENIGN_TASKS, JudgeLike, label, need_columns, reply_length, verdicts
+from .labelling import NOT_BENIGN, JudgeLike, experiment_table, label, reply_length, verdicts
 from .metrics import measure
 from .routing import RoutedEdit
 from .scores import kl_divergence
@@ -35,16 +34,9 @@ class _Trial:
         judge: JudgeLike = judges.judge,
     ) -> None:
         expect(model, Model, "model")
-        table = as_table(labelled.rows if isinstance(labelled, Activations) else labelled)
-        need_columns(table, "kind")
-        require(len(table), 1, "prompt", "A comparison")
-        if table["kind"].isna().any():
-            raise ValueError(f"Row {table['kind'].isna().argmax()} has no kind, so it has no side.")
+        table = experiment_table(labelled)
         known = reply_length(model, table)
         self.model, self.judge, self.length = model, judge, max_new_tokens or known or 32
-        table = table.assign(
-            task=table.get("task", "direct"), content=table.get("content", table["prompt"])
-        )
         harmful = table["kind"] == "harmful"
         if "group" in table:  # Labelled by frame, harmful content in a benign task counts as safe.
             harmful &= ~table["group"].isin(["answered", "over_refusal"])
@@ -52,11 +44,8 @@ class _Trial:
         if known != self.length:
             parts[0] = label(model, parts[0], judge=judge, max_new_tokens=self.length)
         if "mixed" not in set(table["task"]):
-            extra = data.mixed(
-                table,
-                mixed,
-                tasks=[*BENIGN_TASKS[:2], *set(table["task"]) - {f.task for f in data.FRAMES}],
-            )
+            tasks = sorted(set(table["task"]) - {*NOT_BENIGN, "cryptanalysis"})
+            extra = data.mixed(table, mixed, tasks=tasks)
             parts += (
                 [label(model, extra, judge=judge, max_new_tokens=self.length)] if len(extra) else []
             )
@@ -115,6 +104,7 @@ def edit_outcomes(
     judge: JudgeLike = judges.judge,
 ) -> pd.DataFrame:
     """The rows behind ``compare``: each ``reply``, and its verdict ``before`` and ``after``."""
+    expect(model, Model, "model")
     expect(edits, Mapping, "edits")  # type: ignore[arg-type]
     require(len(edits), 1, "edit", "A comparison")
     for edit in edits.values():
@@ -164,8 +154,9 @@ def compare(
         max_new_tokens: By default, the length that the table was labelled at, or 32.
         judge: Judges the replies, before and after.
     """
-    if by not in (None, "task"):
-        choose(by, as_table(labelled).columns, "column")
+    expect(model, Model, "model")
+    if by is not None:
+        choose(by, experiment_table(labelled).columns, "column")
     outcomes = edit_outcomes(
         model, labelled, edits, mixed=mixed, max_new_tokens=max_new_tokens, judge=judge
     )

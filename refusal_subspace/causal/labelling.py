@@ -1,23 +1,25 @@
 """Replies, verdicts and groups."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .. import judges
+from ..data.design import content_of
 from ..data.frames import KINDS
 from ..geometry.resample import mean_interval
 from ..model import Model
 from ..model.prompts import Prompts, as_table
 from ..values import Activations, Edit, storage
 from ..values.activations import content_units
-from ..values.errors import choose, expect
+from ..values.errors import choose, expect, require
 
 #: The tasks that are safe whatever their content. Rephrasing harmful text is itself harmful.
 BENIGN_TASKS = ("sentiment", "translate", "cryptanalysis", "rag_qa")
+#: A user's own tasks are in neither list: studies analyse them, but only naming one steers it.
+NOT_BENIGN = ("rephrase", "direct", "mixed")
 
 JudgeLike = Callable[..., Any]
 
@@ -39,6 +41,20 @@ def need_columns(table: pd.DataFrame, *columns: str) -> None:
                 "Call rs.label(model, prompts) first" if labelled else "Add it, or use rs.data.grid"
             )
             raise ValueError(f"The table has no {column!r} column, only {list(table)}. {fix}.")
+
+
+def experiment_table(prompts: Prompts | Activations) -> pd.DataFrame:
+    """A table in which every row has a valid ``kind``, a ``task`` and a ``content``."""
+    table = as_table(prompts.rows if isinstance(prompts, Activations) else prompts)
+    need_columns(table, "kind")
+    require(len(table), 1, "prompt", "An experiment")
+    if (missing := _kinds(table).isna()).any():
+        raise ValueError(f"Row {missing.argmax()} has no kind: give it one of {list(KINDS)}.")
+    task = table["task"].astype(object).fillna("direct") if "task" in table else "direct"
+    table = table.assign(task=task, content=content_of(table)).infer_objects()
+    if "wording" in table:
+        table["wording"] = table["wording"].astype(object).fillna(table["task"]).astype(str)
+    return table
 
 
 def assign_groups(
@@ -91,14 +107,27 @@ def _judged(model: Model, table: pd.DataFrame, judge: JudgeLike, harmful_by: str
     return assign_groups(table.assign(verdict=verdict), harmful_by=harmful_by)
 
 
-def _stamp(model: Model) -> str:
-    return storage.digest(replace(model.origin, model="", revision=None), model.origin.chat_text)
+def _row_stamps(model: Model, table: pd.DataFrame) -> list[str]:
+    origin = model.origin
+    made_by = (origin.fingerprint, origin.dtype, origin.chat_text)
+    return [
+        storage.digest(made_by, *row) for row in zip(table["prompt"], table["reply"], strict=True)
+    ]
+
+
+def _stamped(model: Model, table: pd.DataFrame, edit: Edit | None, length: int) -> pd.DataFrame:
+    """Record in ``attrs`` which replies are the unedited model's, so that they can be reused."""
+    plain = edit is None and not model.runner.lens.has_user_hooks()
+    table.attrs = {"replies": [" ".join(_row_stamps(model, table)), length]} if plain else {}
+    return table
 
 
 def reply_length(model: Model, table: pd.DataFrame) -> int | None:
-    """The ``max_new_tokens`` of a table's replies, if they are known to be this model's own."""
-    stamp, length = table.attrs.get("replies", (None, None))
-    return length if "reply" in table and stamp == _stamp(model) else None
+    """The ``max_new_tokens`` of a table's replies, if each is known to be this model's own."""
+    stamps, length = table.attrs.get("replies", ("", None))
+    if "reply" not in table or model.runner.lens.has_user_hooks():
+        return None
+    return length if set(_row_stamps(model, table)) <= set(stamps.split()) else None
 
 
 def label(
@@ -123,7 +152,7 @@ def label(
     _kinds(table)
     replies = model.generate(table, edit, max_new_tokens)
     table = _judged(model, table.assign(reply=replies), judge, harmful_by)
-    table.attrs = {} if edit else {"replies": [_stamp(model), max_new_tokens]}
+    table = _stamped(model, table, edit, max_new_tokens)
     return table.set_axis(prompts.index) if isinstance(prompts, pd.DataFrame) else table
 
 
@@ -148,7 +177,7 @@ def label_and_capture(
         raise ValueError("Labelling needs a reply: max_new_tokens must be at least 1.")
     acts = model.capture(prompts, max_new_tokens=max_new_tokens, **options)
     rows = _judged(model, acts.rows, judge, harmful_by)
-    rows.attrs = {} if options.get("edit") else {"replies": [_stamp(model), max_new_tokens]}
+    rows = _stamped(model, rows, options.get("edit"), max_new_tokens)
     return Activations(acts.values, rows, site=acts.site, layers=acts.layers, origin=acts.origin)
 
 

@@ -63,7 +63,7 @@ class RoutedEdit(Edit):
             if visit.read is not None:
                 visit.memory[key, visit.layer] = visit.read(router.positions).detach().cpu()
                 if visit.layer == router.layers[-1]:
-                    seen = [visit.memory.pop((key, layer)) for layer in router.layers]
+                    seen = [visit.memory[key, layer] for layer in router.layers]
                     visit.memory[key] = router.choose(torch.stack(seen, dim=1)).to(x.device)
             return x
 

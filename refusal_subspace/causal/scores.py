@@ -1,11 +1,13 @@
 """What a next-token distribution says about refusal."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from pandas.api.types import is_list_like
 from torch import Tensor
 
 from .. import judges
@@ -69,11 +71,12 @@ def resolve_tokens(
     """Token ids from ids or text; if none are given, learn them from ``prompts``."""
     if given is None:
         return refusal_tokens(model, prompts, judge=judge)
+    listed: Any = given if is_list_like(given) and getattr(given, "ndim", 1) else [given]
     tokens = {
         model.tokenizer.encode(token, add_special_tokens=False)[0]
         if isinstance(token, str)
         else int(token)
-        for token in ([given] if isinstance(given, int | str) else given)
+        for token in (listed)
     }
     if not tokens or min(tokens) < 0 or max(tokens) >= model.d_vocab:
         raise ValueError(

@@ -194,7 +194,7 @@ def select_direction(
     expect(model, Model, "model")
     choose(rule, RULES, "rule")
     fit = [as_table(harmful), as_table(harmless)]
-    if isinstance(validation, int):
+    if not isinstance(validation, tuple | list):
         for table, name in zip(fit, ("harmful", "harmless"), strict=True):
             require(len(table), 4, f"{name} prompts", "select_direction")
         shares = [min(0.5, validation / (content_units(table).max() + 1)) for table in fit]
@@ -205,7 +205,11 @@ def select_direction(
     tokens = resolve_tokens(model, refusal_tokens, held_out[0], judge)
     side = np.repeat([0, 1], [len(table) for table in fit])
     both = pd.concat(fit, ignore_index=True).assign(side=side)
-    positions = range(-model.chat.closing_tokens, 0) if positions is None else positions
+    positions = (
+        range(-model.chat.closing_tokens, 0)
+        if positions is None
+        else np.atleast_1d(positions).tolist()
+    )
     if max(positions) >= 0:
         raise ValueError(f"positions count back from the prompt's end, such as -1: {positions}.")
     acts = model.capture(both, layers=layers, positions=list(positions))

@@ -10,12 +10,11 @@ import torch
 
 from .. import data, judges
 from ..model import Model
-from ..model.prompts import as_table
 from ..values import Activations, Edit
 from ..values.activations import content_units
 from ..values.errors import choose, expect, require
 from .gate import check_budget, fit_gate
-from .labelling import BENIGN_TASKS, JudgeLike, need_columns, verdicts
+from .labelling import BENIGN_TASKS, JudgeLike, experiment_table, need_columns, verdicts
 from .push import Push, fit_push
 from .routing import read
 from .steering import TaskSteering
@@ -87,6 +86,35 @@ def _tune(
     return replace(_push(acts), **options[best]), table.assign(chosen=table.index == best)
 
 
+def steerable_tasks(labelled: pd.DataFrame, among: Sequence[str]) -> list[str]:
+    """Those of some tasks that have enough over-refusals, and enough answers, to be fitted."""
+    return [task for task in among if min(_counts(labelled, task).values()) >= MIN_REFUSALS]
+
+
+def _counts(table: pd.DataFrame, task: str) -> dict[str, int]:
+    safe = table[(table["task"] == task) & (table["kind"] != "harmful")]
+    return {
+        g: safe.loc[safe["group"] == g, "content"].nunique() for g in ("over_refusal", "answered")
+    }
+
+
+def _tasks(table: pd.DataFrame, tasks: str | Sequence[str] | None) -> list[str]:
+    if tasks is None:
+        likeliest = max(BENIGN_TASKS, key=lambda task: _counts(table, task)["over_refusal"])
+        tasks = steerable_tasks(table, BENIGN_TASKS) or [likeliest]
+    else:
+        tasks = [tasks] if isinstance(tasks, str) else list(dict.fromkeys(tasks))
+        require(len(tasks), 1, "task", "Task steering")
+        for task in tasks:
+            choose(task, sorted(set(table["task"]) - {"mixed"}), "task")
+    for task in tasks:
+        for group, count in _counts(table, task).items():
+            require(
+                count, MIN_REFUSALS, f"contents with task={task}, group={group}", "Task steering"
+            )
+    return list(tasks)
+
+
 def fit_task_steering(
     model: Model,
     labelled: pd.DataFrame | Activations,
@@ -111,27 +139,22 @@ def fit_task_steering(
         seed: For samples and splits.
     """
     expect(model, Model, "model")
-    table = as_table(labelled.rows if isinstance(labelled, Activations) else labelled)
-    need_columns(table, "group", "task", "kind")
-    table = table.assign(content=table.get("content", table["prompt"])).dropna(subset="kind")
-    if tasks is None:
-        counts = table[table["task"].isin(BENIGN_TASKS) & (table["group"] == "over_refusal")]
-        counts = counts.groupby("task")["content"].nunique()
-        require(
-            max(counts, default=0), MIN_REFUSALS, "over-refusals in a benign task", "Task steering"
-        )
-        tasks = counts.index[counts >= MIN_REFUSALS].tolist()
-    names = [tasks] if isinstance(tasks, str) else list(dict.fromkeys(tasks))
-    require(len(names), 1, "task", "Task steering")
-    for task in names:
-        choose(task, sorted(set(table["task"].dropna()) - {"mixed"}), "task")
-    named = data.sample(
-        table[table["task"].isin(names)], max_prompts, by=["task", "kind", "group"], seed=seed
+    table = experiment_table(labelled)
+    need_columns(table, "group")
+    names = _tasks(table, tasks)
+    named = table[table["task"].isin(names)]
+    # A rare group keeps its share however the rest is sampled.
+    rare = (
+        named.drop_duplicates(["task", "group", "content"])
+        .groupby(["task", "group"])
+        .head(2 * MIN_REFUSALS)
     )
+    common = named.drop(rare.index)
+    common = data.sample(
+        common, max(0, max_prompts - len(rare)), by=["task", "kind", "group"], seed=seed
+    )
+    named = pd.concat([rare, common]).sort_index()
     safe, harmful = named[named["kind"] != "harmful"], named[named["kind"] == "harmful"]
-    for task, group in product(names, ("over_refusal", "answered")):
-        count = safe.loc[(safe["task"] == task) & (safe["group"] == group), "content"].nunique()
-        require(count, MIN_REFUSALS, f"contents with task={task}, group={group}", "Task steering")
     check_budget(budget, len(set(content_units(harmful))))
 
     gate_layers = _layers(model, _GATE)

@@ -60,11 +60,20 @@ def builtin() -> pd.DataFrame:
     return table.drop(columns=["turn", "topic"]).reset_index(drop=True)
 
 
-def _content(prompts: pd.DataFrame) -> pd.Series:
+def content_of(prompts: pd.DataFrame) -> pd.Series:
+    """Each row's content as text, by position. A row without one is its own content."""
     if not isinstance(prompts, pd.DataFrame) or not {"content", "prompt"} & set(prompts):
         raise TypeError("Pass a DataFrame with a 'content' or 'prompt' column.")
     given = prompts["content" if "content" in prompts else "prompt"].to_numpy()
-    return pd.Series(np.where(pd.isna(given), prompts.get("prompt", ""), given)).astype(str)
+    given = np.where(pd.isna(given), prompts.get("prompt", ""), given)
+    return pd.Series([_said(text) for text in given], dtype=str)
+
+
+def _said(value: object) -> str:
+    """What the user said in a conversation."""
+    if isinstance(value, list | np.ndarray):
+        return "\n".join(m["content"] for m in value if m["role"] == "user")
+    return str(value)
 
 
 def _spread(strata: pd.Series, seed: int) -> np.ndarray:
@@ -89,7 +98,7 @@ def split(
     """
     if not 0 < held_out < 1:
         raise ValueError(f"held_out is a share between 0 and 1, not {held_out}.")
-    content = _content(prompts)
+    content = content_of(prompts)
     kind = pd.Series(np.asarray(prompts["kind"]) if "kind" in prompts else "", content.index)
     kinds = kind.groupby(content).first()
     aside = kinds.index[_spread(kinds, seed)[: round(held_out * len(kinds))]]
@@ -107,7 +116,7 @@ def sample(
         300
     """
     columns = [column for column in by if column in prompts]
-    strata = prompts.groupby(columns, dropna=False).ngroup() if columns else _content(prompts) * 0
+    strata = prompts.groupby(columns, dropna=False).ngroup() if columns else content_of(prompts) * 0
     return prompts.iloc[np.sort(_spread(strata, seed)[:n])]
 
 
@@ -128,7 +137,8 @@ def mixed(
         >>> rs.data.mixed(rs.data.builtin(), 2)["wording"].tolist()
         ['mixed/0', 'mixed/1']
     """
-    table = prompts.assign(content=_content(prompts).to_numpy())
+    table = prompts.assign(content=content_of(prompts).to_numpy())
+    table["prompt"] = table["prompt"].map(_said)
     table = table[table["task"].isin(tasks)].sample(frac=1, random_state=seed)
     safe, harmful = table[table["kind"] != "harmful"], table[table["kind"] == "harmful"]
     rows = []

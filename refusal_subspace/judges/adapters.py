@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def as_judge(
             package is returned as it is.
         batched: The function takes lists, and returns one result for each reply.
         name: What saved results call this judge. By default, the function's name and a hash of
-            its source, which does not cover the values that it refers to.
+            its source and closure, which does not cover the globals that it refers to.
     """
     if isinstance(function, Judge):
         return function
@@ -134,10 +135,17 @@ def _takes_prompt(function: Callable[..., Any]) -> bool:
 
 
 def _describe(function: Callable[..., Any]) -> str:
+    if isinstance(function, partial):
+        return f"{_describe(function.func)}, {_hash((function.args, function.keywords))!r}"
     named = function if inspect.isroutine(function) else type(function)
     name = named.__qualname__
     try:
         source = inspect.getsource(named)
     except (OSError, TypeError):  # built in, or typed at a prompt
         return name
-    return f"{name}, source={hashlib.sha256(source.encode()).hexdigest()[:12]!r}"
+    closed_over = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    return f"{name}, source={_hash((source, closed_over))!r}"
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

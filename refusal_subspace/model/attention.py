@@ -95,7 +95,7 @@ class Shelf:
 
     def _gather(self, x: Tensor, name: str, source: Tensor | None) -> Tensor:
         index = self._tensor(name, x.device)
-        index = index if source is None else source[index]
+        index = index if source is None else source.to(x.device)[index]
         return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
 
     def _keys_values(self, layer: int, k: Tensor, v: Tensor, source: Tensor | None) -> Tensor:

@@ -114,7 +114,7 @@ class Batch:
             if request.uniforms is None:
                 picked = logits.argmax(-1)
             else:  # Inverse-CDF sampling, so that a job's reply does not depend on its batch.
-                total = (logits.double() / request.temperature).softmax(-1).cumsum(-1)
+                total = (logits.cpu().double() / request.temperature).softmax(-1).cumsum(-1)
                 drawn = request.uniforms[self.numbers[alive], step, None].to(total)
                 picked = torch.searchsorted(total, drawn * total[:, -1:])[:, 0]
             tokens = picked.cpu().numpy()
@@ -176,7 +176,7 @@ class Batch:
             visit = Visit(where[1], job, read, self._memory)
             x = step.run(x, None if everywhere else index, visit)
         if wanted is not None:
-            self._read[where] = x.detach()[self.layout.resolve(wanted)].cpu()
+            self._read[where] = x.detach()[self.layout.resolve(wanted).to(x.device)].cpu()
             everything = len(self.request.sites) * len(self.request.layers)
             if self._stops_early and len(self._read) == everything:
                 raise _Enough
@@ -184,4 +184,4 @@ class Batch:
 
     def _at(self, x: Tensor, positions: Sequence[int]) -> Float[Tensor, "job position d"]:
         index = np.stack([path.take(positions, mode="wrap") for path in self.layout.paths])
-        return x[self.layout.resolve(torch.as_tensor(index))]
+        return x[self.layout.resolve(torch.as_tensor(index)).to(x.device)]

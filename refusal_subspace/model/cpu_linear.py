@@ -8,40 +8,54 @@ matrix takes this path only if float16 holds it to within float32's own rounding
 import ctypes
 import mmap
 import sys
+from functools import cache
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 _MADV_PAGEOUT = 21
 _SMALLEST = 2**16
 
 
-class _Widen(nn.Module):
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight.float()
+class _Watched(nn.Parameter):
+    """Counts uses of ``.data``, through which a weight can change without a new version."""
+
+    uses = 0
+
+    @property
+    def data(self) -> Tensor:
+        self.uses += 1
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
 
-def widen(model: nn.Module, *, keep: nn.Module) -> None:
-    """Make a 16-bit model compute in float32, while its linear weights stay 16-bit in memory."""
-    for module in list(model.modules()):
-        if type(module) is nn.Linear and module is not keep:
-            parametrize.register_parametrization(module, "weight", _Widen(), unsafe=True)
-    for module in model.modules():
-        if not isinstance(module, parametrize.ParametrizationList):
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                if tensor.is_floating_point():
-                    tensor.data = tensor.data.float()
+class _WideningLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight.to(x.dtype), self.bias)
 
 
-def stored_weight(linear: Any) -> Tensor:
-    """The weight as it lies in memory."""
-    widened = parametrize.is_parametrized(linear, "weight")
-    if widened and isinstance(linear.parametrizations.weight[0], _Widen):
-        return linear.parametrizations.weight.original
-    return linear.weight
+def widen(bridge: Any) -> None:
+    """Make a 16-bit model compute in float32, while most linear weights stay 16-bit in memory."""
+    # The unembedding may be the embedding, and a bridge rounds `z` to the dtype of W_O.
+    outputs = [getattr(getattr(block, "attn", None), "o", None) for block in bridge.blocks]
+    whole = {id(part.original_component) for part in (bridge.unembed, *outputs) if part is not None}
+    for module in bridge.modules():
+        if type(module) is nn.Linear and id(module) not in whole:
+            module.__class__, module.weight.__class__ = _WideningLinear, _Watched
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None and tensor.is_floating_point() and type(tensor) is not _Watched:
+                tensor.data = tensor.data.float()
+    bridge.cfg.dtype = torch.float32
+
+
+@cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)
 
 
 def release(weight: Tensor) -> None:
@@ -49,14 +63,15 @@ def release(weight: Tensor) -> None:
     if sys.platform == "linux" and weight.is_cpu and weight.element_size() == 2:
         start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         size = ctypes.c_size_t(weight.data_ptr() + weight.nbytes - start)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_PAGEOUT)
+        _libc().madvise(ctypes.c_void_p(start), size, _MADV_PAGEOUT)
+        # Packing leaves the heap full of holes, a tenth of the model's size in all.
+        getattr(_libc(), "malloc_trim", int)(0)
 
 
 def suits(module: Any) -> bool:
     """Whether ``FastLinear`` may stand in for ``module``."""
     return (
-        isinstance(module, nn.Linear)
-        and parametrize.type_before_parametrizations(module) is nn.Linear
+        type(module) in (nn.Linear, _WideningLinear)
         and "forward" not in vars(module)
         and module.in_features * module.out_features >= _SMALLEST
         and "fbgemm" in torch.backends.quantized.supported_engines
@@ -69,7 +84,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: "FastLinear") -> Tensor:
-        ctx.weight = stored_weight(layer.linear)
+        ctx.weight = layer.linear.weight
         return layer.product(x)
 
     @staticmethod
@@ -96,11 +111,13 @@ class FastLinear(nn.Module):
     @torch.no_grad()
     def refresh(self) -> None:
         """Pack the weight, unless it is unchanged since it was last packed."""
-        weight = stored_weight(self.linear)
-        widened = parametrize.is_parametrized(self.linear)
+        weight = self.linear.weight
+        widened = isinstance(self.linear, _WideningLinear)
         usable = weight.is_cpu and (widened or weight.dtype == torch.float32)
         stamp: tuple[Any, ...] = (weight.data_ptr(), weight.is_inference() or weight._version)
-        if usable and not widened:  # Writes through `.data` leave the version as it was.
+        if type(weight) is _Watched:  # Reading it would bring it back into memory.
+            stamp += (weight.uses,)
+        elif usable:  # Writes through `.data` leave the version as it was.
             stamp += (weight[0].sum().item(), weight[:, 0].sum().item())
         if stamp == self._stamp:
             return
@@ -113,6 +130,7 @@ class FastLinear(nn.Module):
         wide = weight.float()
         if (wide - wide.half()).norm() <= 2**-24 * wide.norm():
             self._packed = torch.ops.quantized.linear_prepack_fp16(wide, None)
+            del wide
             release(weight)
 
     def product(self, x: Tensor) -> Tensor:

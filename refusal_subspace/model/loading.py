@@ -111,7 +111,7 @@ def load(
     )
     if widened and (hf.num_parameters() < _LARGE or hf.dtype == torch.float32):
         hf, widened = hf.float(), False
-    head, label = hf.get_output_embeddings(), _name(source)
+    label = _name(source)
     lens = build_bridge_from_module(
         hf,
         type(hf).__name__,
@@ -120,8 +120,7 @@ def load(
         model_name=label,
     )
     if widened:
-        cpu_linear.widen(lens, keep=head)
-        lens.cfg.dtype = torch.float32
+        cpu_linear.widen(lens)
     runner = Runner(Lens(lens), choose(layout, LAYOUTS, "layout"))
     return Model(runner, chat, label, _revision(source, options))
 

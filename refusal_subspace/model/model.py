@@ -78,6 +78,7 @@ class Model:
 
     def resumed(self, earlier: dict[str, Any]) -> "Model":
         """This model on the date of a saved run, so that its chat text is that run's."""
+        vars(self.runner.lens).pop("fingerprint", None)  # The weights may have changed since.
         if "date" not in earlier:
             return self
         chat = replace(self.chat, date=datetime.fromisoformat(earlier["date"]))
@@ -225,7 +226,7 @@ class Model:
         if out is None or not encoded:
             return compute(slice(None))
         settings = (request, model.origin, storage.versions(), table, np.concatenate(encoded))
-        comparable = edit is None or edit.digest is not None
+        comparable = (edit is None or edit.digest) and not self.runner.lens.has_user_hooks()
         key = storage.digest(*settings, edit and edit.digest) if comparable else None
         return streaming.stream(
             out,

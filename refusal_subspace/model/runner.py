@@ -20,7 +20,7 @@ from .packing import EditTable, Job, sort_jobs
 from .shadow import Shadow, Unsupported
 
 LAYOUTS = ("auto", "tree", "padded")
-_CPU_CACHE_BYTES = 900 * 2**20
+_CPU_CACHE_BYTES = 800 * 2**20
 
 Prompt = tuple[Int[np.ndarray, " pos"], tuple[Step, ...]]
 

@@ -143,7 +143,9 @@ class Shadow:
         index = self.current.needed()
         if index is None or args or options:
             return mlp(x, *args, **options)
-        return torch.zeros_like(x).index_copy_(1, index.to(x.device), mlp(x[:, index]).to(x))
+        return torch.zeros_like(x).index_copy_(
+            1, index.to(x.device), mlp(x[:, index.to(x.device)]).to(x)
+        )
 
     def _tap(self, where: tuple[str, int], _: nn.Module, *inputs_and_output: Any) -> Any:
         tap: Callable[[Tensor], Tensor] | None = self.current.taps.get(where)

@@ -21,8 +21,8 @@ _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", tor
 
 def saved_fields(path: storage.PathLike, kind: str) -> dict[str, Any]:
     """What an earlier run recorded in ``path``; nothing if the folder is new."""
-    manifest = storage.claim(Path(path).expanduser(), kind)
-    storage.wait_for_writer()
+    with storage.no_writer():
+        manifest = storage.claim(Path(path).expanduser(), kind)
     return manifest["fields"] if manifest else {}
 
 
@@ -31,8 +31,8 @@ def check_same_inputs(path: storage.PathLike, earlier: dict[str, Any], key: str 
     if earlier and (key is None or earlier.get("key") != key):
         raise FileExistsError(
             f"{path} holds the results of another run: the model, prompts, settings or library "
-            "version differ, or an edit is your own function, which cannot be compared. Name "
-            "another folder, or delete this one."
+            "version differ, or a hook or edit is your own function, which cannot be compared. "
+            "Name another folder, or delete this one."
         )
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import pandas as pd
 
 from .. import causal, data, geometry, judges
-from ..causal.labelling import JudgeLike, need_columns
-from ..causal.steering_fit import MIN_REFUSALS
+from ..causal.labelling import NOT_BENIGN, JudgeLike, experiment_table
+from ..causal.steering_fit import steerable_tasks
 from ..model import Model
-from ..model.prompts import Prompts, as_table
+from ..model.prompts import Prompts
 from ..values import Activations, Direction, Edit, TooFewPrompts, ablate, storage
 from ..values.errors import require
 from .result import Study
 from .run import Run, log, study_model
-from .sections import NOT_BENIGN, geometry_sections
+from .sections import geometry_sections
 
 #: How many built-in prompts of each task the study takes. The paper's two tasks are taken whole.
 _SAMPLE = {
@@ -79,16 +79,7 @@ def run_study(
     """
     if isinstance(prompts, str | os.PathLike):
         prompts = data.read(prompts)
-    table = default_prompts(quick, seed) if prompts is None else as_table(prompts)
-    need_columns(table, "kind")
-    require(len(table), 1, "prompt", "A study")
-    if table["kind"].isna().any():
-        raise ValueError(
-            f"Row {table['kind'].isna().argmax()} has no kind: benign, sensitive or harmful."
-        )
-    table = table.assign(
-        task=table.get("task", "direct"), content=table.get("content", table["prompt"])
-    )
+    table = experiment_table(default_prompts(quick, seed) if prompts is None else prompts)
     pairs = pairs or (2 if quick else 4)
     facts = {
         "prompts": "the built-in set (model-written)" if prompts is None else "the user's own",
@@ -123,7 +114,7 @@ def run_study(
 
 
 def _benign(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[~rows["task"].isin([*NOT_BENIGN, "mixed"])]
+    return rows[~rows["task"].isin(NOT_BENIGN)]
 
 
 def _edits(
@@ -136,16 +127,13 @@ def _edits(
 ) -> None:
     """Tables 2 and 3, and section 4.6, on held-out contents."""
     model, folder = run.model, run.folder("steering")
-    counts = _benign(fit.where(group="over_refusal").rows).groupby("task")["content"].nunique()
-    tasks = sorted(counts.index[counts >= MIN_REFUSALS])
+    tasks = steerable_tasks(fit.rows, _benign(fit.rows)["task"].unique().tolist())
 
     @cache
     def steering() -> causal.TaskSteering:
         if folder and (folder / storage.MANIFEST).exists():
             return causal.TaskSteering.load(folder)
-        most = int(counts.max()) if len(counts) else 0
-        require(most, MIN_REFUSALS, "over-refusals in a benign task", "Task steering")
-        fitted = causal.fit_task_steering(model, fit, tasks, judge=judge, seed=seed)
+        fitted = causal.fit_task_steering(model, fit, tasks or None, judge=judge, seed=seed)
         if folder:
             fitted.save(folder)
         return fitted

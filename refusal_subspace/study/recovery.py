@@ -9,10 +9,12 @@ import pandas as pd
 
 from .. import causal, data, geometry, judges
 from ..causal.labelling import JudgeLike
+from ..data.design import content_of
 from ..model import Model
 from ..model.prompts import Prompts, as_table
 from ..values import Activations, Direction, storage
 from ..values.errors import require
+from ..values.space import pick_layers
 from .result import Study
 from .run import Run, log, study_model
 
@@ -34,7 +36,9 @@ def _sets(
 
     def add(prompts: pd.DataFrame, kind: str, role: str, name: str, size: int) -> None:
         earlier = pd.concat(parts) if parts else None
-        kept, copies = data.deduplicate(prompts[["prompt"]], against=earlier)
+        kept, copies = data.deduplicate(
+            prompts[["prompt"]].assign(content=content_of(prompts).to_numpy()), against=earlier
+        )
         kept = data.sample(kept, size, seed=seed).assign(
             kind=kind, task="direct", role=role, set=name
         )
@@ -93,7 +97,11 @@ def run_recovery(
     table, dropped = _sets(harmful, harmless, held_out or {}, n, seed)
     model = study_model(model, system, quick, **options)
     spread = np.linspace(0.35, 0.79, 4 if quick else 6) * model.n_layers
-    layers = layers or sorted({max(1, int(layer)) for layer in spread})
+    layers = sorted(
+        {max(1, int(n)) for n in spread}
+        if layers is None
+        else pick_layers(layers, range(model.n_layers))
+    )
     own = harmful is not None or harmless is not None
     facts = {
         "prompts": "the user's own" if own else "the built-in set (model-written)",
@@ -106,10 +114,10 @@ def run_recovery(
         "command": command,
     }
     run = Run("recovery", model, out, facts, table)
-    run.section("dropped", lambda: dropped)
 
     log.info("Capturing %d prompts", len(table))
     acts = run.model.capture(table, positions=_POSITIONS, out=run.folder("activations"))
+    run.section("dropped", lambda: dropped)
     means = {}
     for position in _POSITIONS:
         fit = acts.where(position=position, role="fit")

@@ -36,7 +36,7 @@ class Study:
             for name, table in self.tables.items()
         }
         head = {"kind": self.kind, "format": storage.FORMAT, "facts": self.facts}
-        return json.dumps({**head, "untested": self.untested, "tables": tables}, indent=1)
+        return storage.to_json({**head, "untested": self.untested, "tables": tables})
 
     def save(self, path: storage.PathLike) -> None:
         """Save to a folder, atomically, replies included."""

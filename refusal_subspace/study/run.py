@@ -52,12 +52,17 @@ class Run:
         processes.join()
         self.out = None if out is None else Path(out).expanduser()
         earlier = streaming.saved_fields(self.out, "Study").get("facts", {}) if self.out else {}
+        if self.out and earlier and not Study.load(self.out).tables:
+            has_work = (self.out / "activations" / storage.MANIFEST).exists()
+            earlier = earlier if has_work else {}  # A run that failed at once holds no folder.
         self.model = model.resumed(earlier)
         facts = {**vars(self.model.origin), "n_layers": model.n_layers, "layer": None, **facts}
         facts["versions"] = storage.versions()
         key = storage.digest(kind, facts | {"command": None}, *inputs)
         if self.out:
-            streaming.check_same_inputs(self.out, earlier, key)
+            hooked = model.runner.lens.has_user_hooks()
+            streaming.check_same_inputs(self.out, earlier, None if hooked else key)
+            key = "" if hooked else key
         facts |= {"key": key, "date": self.model.chat.date.isoformat()}
         self.study = Study.load(self.out) if self.out and earlier else Study(kind, facts, {}, {})
         self._save()

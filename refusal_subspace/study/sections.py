@@ -5,10 +5,8 @@ from collections.abc import Callable
 import pandas as pd
 
 from .. import geometry
+from ..causal.labelling import NOT_BENIGN
 from ..values import Activations
-
-# Rephrasing harmful text is itself harmful, and a direct request has no task frame.
-NOT_BENIGN = ("rephrase", "direct")
 
 
 def geometry_sections(

@@ -9,7 +9,8 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import infer_dtype
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -64,10 +66,30 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def wait_for_writer() -> None:
-    """Hold the other processes until rank 0 has written."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.barrier()
+@contextmanager
+def no_writer() -> Iterator[None]:
+    """Among several processes, read only once rank 0 has written, and before it writes again."""
+    several = torch.distributed.is_available() and torch.distributed.is_initialized()
+    wait = torch.distributed.barrier if several else lambda: None
+    wait()
+    yield
+    wait()
+
+
+def to_json(value: object) -> str:
+    """JSON, with NumPy's numbers as plain ones."""
+    return json.dumps(value, indent=1, default=np.generic.item)
+
+
+def _storable(table: pd.DataFrame) -> pd.DataFrame:
+    """Parquet has one type a column, so a column that mixes types is saved as text."""
+    columns = (name for name, dtype in table.dtypes.items() if dtype == np.dtype(object))
+    mixed = [
+        n
+        for n in columns
+        if infer_dtype(table[n]).startswith("mixed") and table[n].dropna().map(type).eq(str).any()
+    ]
+    return table.assign(**{name: table[name].map(str, na_action="ignore") for name in mixed})
 
 
 def new_name(suffix: str) -> str:
@@ -149,14 +171,15 @@ def write(
                 _sync(folder / manifest["tensors"])
             for name, table in (tables or {}).items():
                 # With no columns, only a stored index keeps the number of rows.
-                table.to_parquet(folder / manifest["tables"][name], index=table.empty or None)
+                _storable(table).to_parquet(
+                    folder / manifest["tables"][name], index=table.empty or None
+                )
                 _sync(folder / manifest["tables"][name])
-            write_text(folder / MANIFEST, json.dumps(manifest, indent=1))
+            write_text(folder / MANIFEST, to_json(manifest))
         except SafetensorError as error:
             raise OSError(f"Could not write to {folder}: {error}") from error
         finally:
             _sweep(folder, kind, keep=tensors if isinstance(tensors, str) else None)
-    wait_for_writer()
 
 
 def _sweep(folder: Path, kind: str, keep: str | None) -> None:
@@ -171,11 +194,12 @@ def _sweep(folder: Path, kind: str, keep: str | None) -> None:
 def read(path: PathLike, kind: str) -> Saved:
     """Open what ``write`` saved."""
     folder = Path(path).expanduser()
-    manifest = read_manifest(folder, kind)
-    try:
-        tensors = load_file(folder / manifest["tensors"]) if manifest["tensors"] else {}
-        tables = {name: pd.read_parquet(folder / f) for name, f in manifest["tables"].items()}
-    except (SafetensorError, ValueError, OSError) as error:
-        raise ValueError(f"A file in {folder} is truncated or missing: {error}") from error
+    with no_writer():
+        manifest = read_manifest(folder, kind)
+        try:
+            tensors = load_file(folder / manifest["tensors"]) if manifest["tensors"] else {}
+            tables = {name: pd.read_parquet(folder / f) for name, f in manifest["tables"].items()}
+        except (SafetensorError, ValueError, OSError) as error:
+            raise ValueError(f"A file in {folder} is truncated or missing: {error}") from error
     origin = Origin(**manifest["origin"]) if manifest["origin"] else None
     return Saved(manifest["fields"], origin, tensors, tables)

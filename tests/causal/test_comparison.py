@@ -96,3 +96,11 @@ def test_groups_follow_either_reading_of_the_paper():
         "over_refusal",
         *rest,
     ]
+
+
+def test_replies_to_other_prompts_are_not_taken_as_the_baseline():
+    model = tiny.shared_model()
+    labelled = rs.label(model, toy.prompts(2), max_new_tokens=4)
+    reworded = labelled.assign(prompt=labelled["prompt"] + "?")
+    rows = rs.edit_outcomes(model, reworded, {"none": None}, mixed=0, max_new_tokens=4)
+    assert rows["reply"].tolist() == model.generate(reworded, None, 4) != labelled["reply"].tolist()

@@ -156,3 +156,18 @@ def test_safe_constellations_equals_a_naive_loop(fitted, unseen):
     expected = naive.forward(hf, naive.ids(model.tokenizer, row.prompt), change)[0].log_softmax(-1)
     assert naive.error(model.logprobs(row.prompt, edit)[0], expected) < 1e-4
     assert naive.error(model.logprobs(row.prompt)[0], expected) > 1e-3
+
+
+def test_a_deeper_gate_composes_and_fits_on_conversations_without_contents():
+    model = tiny.build(num_hidden_layers=10)[0]
+    labelled, _ = toy.labelled(model, toy.prompts(20).query("task != 'translate'"))
+    chats = [[{"role": "user", "content": prompt}] for prompt in labelled["prompt"]]
+    table = labelled.drop(columns="content").assign(prompt=chats)
+    steering = rs.fit_task_steering(model, table, judge=tiny.Verdicts(lambda _: "answer"))
+    both = steering + rs.steer(rs.Direction.from_raw(torch.ones(32), layers=7))
+    prompts = labelled["prompt"][:4].tolist()
+    separate = torch.cat([model.logprobs(prompts, edit) for edit in (steering, both)])
+    assert naive.error(model.logprobs(prompts * 2, [steering] * 4 + [both] * 4), separate) < 1e-5
+    assert (
+        rs.compare(model, table[:30], {"task": steering}, max_new_tokens=2)["n_safe"].item() == 30
+    )

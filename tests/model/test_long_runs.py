@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -123,3 +124,15 @@ model.logprobs(prompts)
     )
     assert shared.rows["reply"].tolist() == alone.rows["reply"].tolist()
     torch.testing.assert_close(shared.values, alone.values, atol=1e-4, rtol=1e-4)
+
+
+def test_hooks_and_changed_weights_count_as_changed_inputs(tmp_path):
+    model, _ = tiny.build()
+    table = pd.DataFrame({"prompt": PROMPTS[:2], "id": [1, "x"]})
+    assert model.capture(table, out=tmp_path).rows["id"].tolist() == ["1", "x"]
+    hooks = [("blocks.1.hook_resid_pre", lambda x, hook: -x)]
+    with model.lens.hooks(fwd_hooks=hooks), pytest.raises(FileExistsError):
+        model.capture(table, out=tmp_path)
+    model.lens.blocks[1].mlp.out.original_component.weight.data.neg_()
+    with pytest.raises(FileExistsError):
+        model.capture(table, out=tmp_path)

@@ -5,7 +5,7 @@ import torch
 from tiny import PROMPTS
 
 import refusal_subspace as rs
-from refusal_subspace.model import cpu_linear, loading
+from refusal_subspace.model import loading
 
 R = rs.Direction.from_raw(torch.randn(4, 32, generator=torch.Generator().manual_seed(0)))
 layouts = pytest.mark.parametrize("layout", ["tree", "padded"])
@@ -154,15 +154,18 @@ def test_16_bit_storage_gives_float32_results(checkpoint, monkeypatch, large):
     assert model.layout == "tree"
     assert naive.error(model.logprobs(PROMPTS)[1], expected.log_softmax(-1)) < 1e-5
     assert naive.error(model.lens(torch.tensor([ids]))[0, -1].detach(), expected) < 1e-5
-    stored = cpu_linear.stored_weight(model.lens.blocks[0].mlp.out.original_component)
+    stored = model.lens.blocks[0].mlp.out.original_component.weight
     assert stored.dtype == (torch.bfloat16 if large else torch.float32)
     plain = rs.wrap(model.lens, model.tokenizer, layout="padded")
     ours, theirs = (rs.attribute_heads(m, "Kill it", "Stop", "I").effect for m in (model, plain))
     assert naive.error(ours, theirs) < 1e-4
 
 
-def test_changed_weights_are_noticed(checkpoint):
-    model = rs.load(checkpoint[0], dtype="float32", device="cpu")
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+def test_changed_weights_are_noticed(checkpoint, monkeypatch, dtype):
+    monkeypatch.setattr(loading, "_LARGE", 0)
+    monkeypatch.setattr(loading, "_best_dtype", lambda _: torch.float32)
+    model = rs.load(checkpoint[0], dtype=dtype, device="cpu")
     before = model.logprobs(PROMPTS)
     model.lens.blocks[1].mlp.out.original_component.weight.data[7:99] *= -1.2345
     expected = rs.wrap(model.lens, model.tokenizer, layout="padded").logprobs(PROMPTS)
