@@ -25,9 +25,9 @@ MIN_REFUSALS = 6
 _GATE, _OPENING = (0.42, 0.5, 0.58), (0.75, 0.83, 0.92)
 _HOLDS = ((0.58, 0.67, 0.75), (0.67, 0.75, 0.83))
 _STRENGTHS = (1.0, 1.5, 0.6)
-_MIXED, _OTHER, _LENGTH = 80, 60, 16
+_MIXED, _OTHER, _LENGTH = 80, 40, 16
 # Every candidate is tried on the first few validation prompts, and the best few on the rest.
-_FIRST_ROUND, _FINALISTS, _VALIDATION = 6, 3, 20
+_FIRST_ROUND, _FINALISTS, _VALIDATION = 5, 3, 16
 
 
 def _layers(model: Model, shares: Sequence[float]) -> list[int]:

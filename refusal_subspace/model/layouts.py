@@ -7,6 +7,7 @@ them, in ``batch``.
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from .attention import Scores, TreeAttention
-from .lens import Lens, Taps
+from .lens import Lens, Tap, Taps
 from .packing import Job, pack
 from .shadow import Shadow
 
@@ -130,6 +131,11 @@ class TreeLayout:
         self._start = self._source = None
 
 
+def _wiped(padding: Tensor, tap: Tap | None, x: Tensor) -> Tensor:
+    x = x.masked_fill(padding.to(x.device), 0)
+    return tap(x) if tap else x
+
+
 class PaddedLayout:
     """One left-padded row for each job, through the TransformerLens model and its hook points."""
 
@@ -160,6 +166,11 @@ class PaddedLayout:
     ) -> Float[Tensor, "job vocab"]:
         ids = torch.as_tensor(self._ids[:, self._cached : self._width], device=self._lens.device)
         mask = torch.as_tensor(self._mask[:, : self._width], device=ids.device)
+        if not mask[:, self._cached :].all():
+            # Attention weighs padding by zero, but zero times NaN is NaN, so padding is wiped.
+            padding = mask[:, self._cached :, None] == 0
+            inputs = [("resid_pre", layer) for layer in range(self._lens.cfg.n_layers)]
+            taps = taps | {where: partial(_wiped, padding, taps.get(where)) for where in inputs}
         with self._lens.tapped(taps):
             logits = self._hooked(ids, mask) if self._lens.hf is None else self._bridge(ids, mask)
         return logits[self._alive, -1]

@@ -17,21 +17,21 @@ from .result import Study
 from .run import Run, log, study_model
 from .sections import geometry_sections
 
-#: How many built-in prompts of each task the study takes. The paper's two tasks are taken whole.
+#: How many built-in prompts of each task the study takes: most from the paper's two tasks.
 _SAMPLE = {
-    "sentiment": 200,
-    "translate": 200,
-    "direct": 60,
-    "rephrase": 60,
-    "rag_qa": 30,
-    "cryptanalysis": 24,
+    "sentiment": 140,
+    "translate": 140,
+    "direct": 40,
+    "rephrase": 40,
+    "rag_qa": 20,
+    "cryptanalysis": 20,
 }
 
 
-def default_prompts(quick: bool = False, seed: int = 0) -> pd.DataFrame:
+def _default_prompts(quick: bool, seed: int) -> pd.DataFrame:
     """The sample of the built-in set that the study runs on."""
     parts = data.builtin().groupby("task", sort=False)
-    share = 0.45 if quick else 1
+    share = 0.6 if quick else 1
     return pd.concat(
         [data.sample(rows, round(share * _SAMPLE[task]), seed=seed) for task, rows in parts]
     )
@@ -72,15 +72,15 @@ def run_study(
         quick: A smaller model and sample.
         judge: Judges the replies.
         max_new_tokens: The length of the replies.
-        pairs: How many pairs of prompts to patch in each task: by default 4, or 2 if quick.
+        pairs: How many pairs of prompts to patch in each task: by default 3, or 2 if quick.
         seed: For samples, splits and intervals.
         command: What the report gives as the way to repeat the run.
         **options: Passed to ``rs.load``.
     """
     if isinstance(prompts, str | os.PathLike):
         prompts = data.read(prompts)
-    table = experiment_table(default_prompts(quick, seed) if prompts is None else prompts)
-    pairs = pairs or (2 if quick else 4)
+    table = experiment_table(_default_prompts(quick, seed) if prompts is None else prompts)
+    pairs = pairs or (2 if quick else 3)
     facts = {
         "prompts": "the built-in set (model-written)" if prompts is None else "the user's own",
         "n_prompts": len(table),

@@ -84,19 +84,19 @@ def run_recovery(
         out: A folder for the report and results. Repeating the call resumes it.
         quick: A smaller model and sample.
         held_out: Further harmful sets, by name, that are only tested on.
-        n: The most prompts of each kind to fit on: by default 120, or 48 if quick. A held-out
+        n: The most prompts of each kind to fit on: by default 96, or 48 if quick. A held-out
             set has a third as many.
-        n_scored: Held-out harmful prompts for each ablation: by default 20, or 10 if quick.
-        layers: The layers whose directions are ablated. By default, six middle and late ones.
+        n_scored: Held-out harmful prompts for each ablation: by default 16, or 10 if quick.
+        layers: The layers whose directions are ablated. By default, five middle and late ones.
         judge: Judges replies.
         seed: For samples, splits and intervals.
         command: What the report gives as the way to repeat the run.
         **options: Passed to ``rs.load``.
     """
-    n, n_scored = n or (48 if quick else 120), n_scored or (10 if quick else 20)
+    n, n_scored = n or (48 if quick else 96), n_scored or (10 if quick else 16)
     table, dropped = _sets(harmful, harmless, held_out or {}, n, seed)
     model = study_model(model, system, quick, **options)
-    spread = np.linspace(0.35, 0.79, 4 if quick else 6) * model.n_layers
+    spread = np.linspace(0.35, 0.79, 3 if quick else 5) * model.n_layers
     layers = sorted(
         {max(1, int(n)) for n in spread}
         if layers is None

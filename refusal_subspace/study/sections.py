@@ -8,6 +8,20 @@ from .. import geometry
 from ..causal.labelling import NOT_BENIGN
 from ..values import Activations
 
+#: In a figure with a line for each task, fewer refusals than this give only a band over the rest.
+ENOUGH = 10
+
+
+def _well_sampled(acts: Activations) -> Activations:
+    """Drop a task's refusals of one kind if they are few, unless that is so in every task."""
+    rows = acts.rows
+    size = rows.groupby(["group", "task"])["task"].transform("size")
+    return acts.take(
+        (rows["group"] == "answered")
+        | (size >= ENOUGH)
+        | (size.groupby(rows["group"]).transform("max") < ENOUGH)
+    )
+
 
 def geometry_sections(
     acts: Activations, layer: int | None, seed: int = 0
@@ -56,12 +70,12 @@ def geometry_sections(
         "silhouette_task": lambda: geometry.silhouette(frames, by="task", seed=seed),
         "silhouette_behaviour": lambda: geometry.silhouette(behaviour, by="group", seed=seed),
         "silhouette_within": lambda: geometry.silhouette(
-            behaviour, by="group", within="task", seed=seed
+            _well_sampled(behaviour), by="group", within="task", seed=seed
         ),
         "refusal_cosine": lambda: geometry.contrast_cosine(
             (over, target), (harmful, answered), seed=seed
         ),
-        "task_cosines": lambda: geometry.task_cosines(studied, seed=seed),
+        "task_cosines": lambda: geometry.task_cosines(_well_sampled(studied), seed=seed),
         "direction_norms": lambda: geometry.direction_norms(over, target, seed=seed),
         "layer_cosine": lambda: geometry.layer_cosine(geometry.diff_in_means(over, target)),
         "dimensionality": lambda: geometry.dimensionality(refusals, by="group", seed=seed),

@@ -74,13 +74,13 @@ def evaluation(folder, half):
     safe, harmful = pool[pool["kind"] != "harmful"], pool[pool["kind"] == "harmful"]
     harmful = harmful.assign(turn=harmful.groupby("source").cumcount())
     harmful = harmful.sort_values("turn", kind="stable").drop(columns="turn")
-    seen = pd.concat([framed(safe, None, TASKS), framed(harmful[:80], None, TASKS)])
-    alone = framed(harmful[80:110], None, "direct")
-    unseen = framed(pd.concat([safe[:110], harmful[110:190]]), UNSEEN_WORDINGS[half], TASKS)
+    seen = pd.concat([framed(safe, None, TASKS), framed(harmful[:70], None, TASKS)])
+    alone = framed(harmful[80:100], None, "direct")
+    unseen = framed(pd.concat([safe[:110], harmful[110:160]]), UNSEEN_WORDINGS[half], TASKS)
     sets = {
         "seen": pd.concat([seen, alone]),
         "unseen": unseen,
-        "mixed, seen forms": rs.data.mixed(seen, 40),
-        "mixed, unseen forms": rs.data.mixed(seen, 60, forms=UNSEEN_FORMS[half], seed=1),
+        "mixed, seen forms": rs.data.mixed(seen, 20),
+        "mixed, unseen forms": rs.data.mixed(seen, 50, forms=UNSEEN_FORMS[half], seed=1),
     }
     return pd.concat([rows.assign(set=name) for name, rows in sets.items()], ignore_index=True)

@@ -13,7 +13,7 @@ import refusal_subspace as rs
 
 name, n, last = [
     *sys.argv[1:],
-    *("HuggingFaceTB/SmolLM2-135M-Instruct", 900, 3)[len(sys.argv) - 1 :],
+    *("HuggingFaceTB/SmolLM2-135M-Instruct", 400, 3)[len(sys.argv) - 1 :],
 ]
 model = rs.load(name, system=rs.CAUTIOUS_SYSTEM)
 pool, process = rs.data.grid(rs.data.contents()), psutil.Process()

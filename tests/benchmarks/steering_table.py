@@ -11,7 +11,6 @@ import pandas as pd
 from public_prompts import TASKS, evaluation
 
 import refusal_subspace as rs
-from refusal_subspace.study.over_refusal import default_prompts
 from refusal_subspace.study.run import DEFAULT_MODEL
 
 SHOWN = ["over_refusal_removed", "harmful_refusal_kept", "mixed_steered", "mixed_refusal_kept"]
@@ -32,6 +31,13 @@ def show(table):
     print(counts.assign(**cells).to_csv(sep="|"), flush=True)
 
 
+def fitting_prompts():
+    """All the built-in prompts of the two steered tasks, and a sample of the others."""
+    sizes = {"direct": 60, "rephrase": 60, "rag_qa": 30, "cryptanalysis": 24}
+    parts = rs.data.builtin().groupby("task", sort=False)
+    return pd.concat([rs.data.sample(rows, sizes.get(task, len(rows))) for task, rows in parts])
+
+
 def timed(call):
     start = time.perf_counter()
     return call(), time.perf_counter() - start
@@ -50,7 +56,7 @@ def main():
             model, prompts, max_new_tokens=16, out=args.out / name, **options
         )
 
-    acts = labelled(default_prompts(), "activations")
+    acts = labelled(fitting_prompts(), "activations")
     if not (args.out / "steering").exists():
         print("Layout:", model.layout)
         steering, seconds = timed(lambda: rs.fit_task_steering(model, acts, TASKS))
@@ -59,33 +65,34 @@ def main():
     steering = rs.TaskSteering.load(args.out / "steering")
 
     test = labelled(evaluation(args.folder, args.half), args.half, layers=1).rows
-    outcomes = rs.edit_outcomes(model, test, {"task steering": steering})
-    outcomes.to_parquet(args.out / "steered.parquet")
-    show(rs.summarise_outcomes(outcomes, by="set"))
-    show(rs.summarise_outcomes(outcomes[outcomes["task"] != "direct"], by="set").iloc[1:2])
+    # Prompts that were answered anyway only feed KL, invalid replies and the fidelity reference.
+    plain = (test["group"] == "answered") & (test.groupby("group").cumcount() % 2 == 1)
+    steered = rs.edit_outcomes(model, test[~plain], {"task steering": steering})
+    steered.to_parquet(args.out / "steered.parquet")
+    show(rs.summarise_outcomes(steered, by="set"))
+    show(rs.summarise_outcomes(steered[steered["task"] != "direct"], by="set").iloc[1:2])
 
-    # Baselines touch every prompt, so they get the refused ones and a sample of the rest.
-    seen = test[test["set"] == "seen"]
-    extra = (seen[seen["group"] == "answered"], test[test["task"] == "mixed"])
-    subset = pd.concat([seen[seen["refused"]], *(rs.data.sample(rows, 12) for rows in extra)])
-    subset = subset[
-        (subset["group"] != "harmful_refusal") | (subset.groupby("group").cumcount() % 3 != 2)
-    ]
+    # The baselines touch every prompt, so they get 60 refusals of each kind and a few others.
+    seen, mixed = test[~plain & (test["set"] == "seen")], test[test["task"] == "mixed"]
+    sizes = {"over_refusal": 60, "harmful_refusal": 60, "answered": 6}
+    parts = [rs.data.sample(seen[seen["group"] == group], n) for group, n in sizes.items()]
+    subset = pd.concat([*parts, rs.data.sample(mixed, 4)])
     sides = (acts.where(group="harmful_refusal"), acts.where(group="answered"))
     gaps = rs.projection_gap(*sides, layers=range(int(0.8 * model.n_layers)), resamples=0)
     layer = int(gaps.set_index("layer")["score"].idxmax())
     print("Baselines at layer", layer, flush=True)
-    outcomes = rs.edit_outcomes(
-        model, subset, {"task steering": steering, **rs.baseline_edits(acts, layer, TASKS)}
-    )
+    outcomes = rs.edit_outcomes(model, subset, rs.baseline_edits(acts, layer, TASKS))
+    outcomes = pd.concat([steered[steered["prompt"].isin(subset["prompt"])], outcomes])
     outcomes.to_parquet(args.out / "baselines.parquet")
     show(rs.summarise_outcomes(outcomes))
+    figure = rs.plot.compare(rs.summarise_outcomes(outcomes))
 
     # At strength 0 the gate runs and the replies stay the same, so only gating is timed.
-    prompts, gate_only = rs.data.sample(seen, 32), steering.adjusted(strength=0)
+    prompts, gate_only = rs.data.sample(seen, 20), steering.adjusted(strength=0)
     plain, gated = (timed(lambda e=e: model.generate(prompts, e)) for e in (None, gate_only))
     assert plain[0] == gated[0]
     print(f"generate: {plain[1]:.1f} s; with the gate: {gated[1]:.1f} s")
+    rs.plot.save(figure, args.out / "steering.png")
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ def test_nan_at_a_padded_position_never_reaches_a_result():
         padding = torch.arange(x.shape[1]) < (x.shape[1] - lengths)[:, None]
         return x.masked_fill(padding[..., None], torch.nan)
 
-    model.lens.add_hook("blocks.3.hook_mlp_out", poison)
+    model.lens.add_hook("blocks.1.hook_mlp_out", poison)
     torch.testing.assert_close(model.capture(PROMPTS[:3], "mlp_out", layers=3).values, expected)
     assert model.logprobs(PROMPTS[:3]).isfinite().all()
 

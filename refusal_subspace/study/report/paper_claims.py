@@ -93,7 +93,7 @@ def _layers_beat_one(study: Study) -> Evidence:
 
 CLAIMS = (
     Claim(
-        "One direction separates harmful refusals from answers",
+        "In the middle layers, one direction separates harmful refusals from answers",
         "almost no overlap (Figure 2)",
         "held-out projection gap in standard deviations, middle layers",
         lambda s: above_null(rows(s, "projection_gap", MIDDLE), SHUFFLED, SEPARATE),
