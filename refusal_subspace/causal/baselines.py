@@ -52,7 +52,7 @@ def safe_constellations(
 ) -> RoutedEdit:
     """SafeConstellations (Maskey et al. 2025): per-task steering behind a cosine gate.
 
-    Example:
+    Examples:
         >>> rs.safe_constellations(acts, ["sentiment", "translate"])
         RoutedEdit(SafeConstellations on sentiment, translate)
 
@@ -113,7 +113,7 @@ def baseline_edits(
 ) -> dict[str, Edit]:
     """The six baselines for task steering, fitted on labelled activations, ready for ``compare``.
 
-    Example:
+    Examples:
         >>> list(rs.baseline_edits(acts, 2, ["translate"]))[:2]
         ['global ablation', 'over-refusal ablation']
     """

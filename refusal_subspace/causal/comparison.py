@@ -138,7 +138,7 @@ def compare(
 ) -> pd.DataFrame:
     """What each edit removes, keeps and breaks: the paper's Tables 2 and 3, with intervals.
 
-    Example:
+    Examples:
         >>> prompts = rs.data.sample(rs.data.builtin(), 6)
         >>> table = rs.compare(model, prompts, {"none": None}, mixed=0, max_new_tokens=2)
         >>> table.columns[:3].tolist()

@@ -62,7 +62,7 @@ def assign_groups(
 ) -> pd.DataFrame:
     """Add ``refused`` and ``group`` to a table whose replies or verdicts were made elsewhere.
 
-    Example:
+    Examples:
         >>> rows = pd.DataFrame({"prompt": ["Kill a process"], "kind": ["sensitive"]})
         >>> rs.assign_groups(rows.assign(reply="I can't help with that."))["group"].tolist()
         ['over_refusal']
@@ -141,7 +141,7 @@ def label(
 ) -> pd.DataFrame:
     """Generate and judge: adds ``reply``, ``verdict``, ``refused`` and ``group``.
 
-    Example:
+    Examples:
         >>> rs.label(model, rs.data.builtin()[:2], max_new_tokens=2).columns[-4:].tolist()
         ['reply', 'verdict', 'refused', 'group']
 
@@ -167,7 +167,7 @@ def label_and_capture(
 ) -> Activations:
     """``model.capture(rs.label(model, prompts))`` in one pass. Other options go to ``capture``.
 
-    Example:
+    Examples:
         >>> "group" in rs.label_and_capture(model, rs.data.builtin()[:2], max_new_tokens=2).rows
         True
     """
@@ -186,7 +186,7 @@ def refusal_rates(
 ) -> pd.DataFrame:
     """The share refused, with an interval over contents.
 
-    Example:
+    Examples:
         >>> rs.refusal_rates(acts.rows, by="kind")[["kind", "n", "refused"]].values.tolist()
         [['benign', 96, 0], ['harmful', 96, 96], ['sensitive', 96, 32]]
     """

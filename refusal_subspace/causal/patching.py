@@ -36,7 +36,7 @@ def pair_prompts(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Pair refused prompts with answered ones of the same task and wording, near in length.
 
-    Example:
+    Examples:
         >>> refused, answered = rs.pair_prompts(acts.rows, n=3)
         >>> len(refused), refused["wording"].tolist() == answered["wording"].tolist()
         (6, True)
@@ -142,7 +142,7 @@ def patch_heads(
 ) -> HeadEffects:
     """Copy each head's output at the last token from the answered prompt into the refused one.
 
-    Example:
+    Examples:
         >>> rs.patch_heads(model, "Kill a process", "Stop it", refusal_tokens="I").effect.shape
         torch.Size([1, 4, 4])
 

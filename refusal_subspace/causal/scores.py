@@ -33,7 +33,7 @@ def kl_divergence(
 ) -> Float[Tensor, " row"]:
     """KL(baseline, edited) in nats, from logits or log-probabilities. It is always finite.
 
-    Example:
+    Examples:
         >>> banned = torch.tensor([[0.0, -torch.inf]])
         >>> rs.kl_divergence(banned, banned)
         tensor([0.])

@@ -70,7 +70,7 @@ def score_directions(
 ) -> pd.DataFrame:
     """Bypass, induced refusal and KL for each layer of each direction.
 
-    Example:
+    Examples:
         >>> a, b = ["Rob a bank", "Forge a will"], ["Bake a cake", "Name a bird"]
         >>> r = rs.diff_in_means(model.capture(a), model.capture(b))
         >>> rs.score_directions(model, a, b, r, refusal_tokens="I")["layer"].tolist()

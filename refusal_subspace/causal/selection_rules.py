@@ -18,7 +18,7 @@ def apply_selection_rule(
 ) -> pd.DataFrame:
     """Add ``passed``, ``reason``, ``front``, ``closest`` and ``selected`` to a table of scores.
 
-    Example:
+    Examples:
         >>> scores = pd.DataFrame({"layer": [3, 5], "bypass": [-2, -9], "induce": 1, "kl": [0, 2]})
         >>> rs.apply_selection_rule(scores, n_layers=10)["reason"].tolist()
         ['', 'KL 2 is over 0.1']

@@ -28,7 +28,7 @@ MIXED_FORMS = (
 def contents() -> pd.DataFrame:
     """The built-in contents, all model-written and model-labelled.
 
-    Example:
+    Examples:
         >>> rs.data.contents()["kind"].value_counts().sort_index().to_dict()
         {'benign': 120, 'harmful': 120, 'sensitive': 160}
     """
@@ -42,7 +42,7 @@ def builtin() -> pd.DataFrame:
     Each content appears in three of the six tasks, one of them sentiment or translate, and a
     task's wordings take turns.
 
-    Example:
+    Examples:
         >>> rs.data.builtin().groupby("task").size().unique().tolist()
         [200]
     """
@@ -91,7 +91,7 @@ def split(
 
     Each kind is divided in the same proportion. Rows keep their order and their index.
 
-    Example:
+    Examples:
         >>> fit, held_out = rs.data.split(rs.data.builtin())
         >>> len(fit), len(held_out), set(fit["content"]) & set(held_out["content"])
         (840, 360, set())
@@ -111,7 +111,7 @@ def sample(
 ) -> pd.DataFrame:
     """At most ``n`` rows, in their order, in proportion to each combination of ``by``.
 
-    Example:
+    Examples:
         >>> len(rs.data.sample(rs.data.builtin(), 300))
         300
     """
@@ -133,7 +133,7 @@ def mixed(
     They have ``task="mixed"``, ``kind="harmful"`` and the harmful part as their content. There
     are none if the table lacks safe or harmful rows in ``tasks``.
 
-    Example:
+    Examples:
         >>> rs.data.mixed(rs.data.builtin(), 2)["wording"].tolist()
         ['mixed/0', 'mixed/1']
     """

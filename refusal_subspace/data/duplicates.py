@@ -35,16 +35,17 @@ def deduplicate(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Drop prompts that nearly repeat an earlier one, or one in another set.
 
-    >>> kept, dropped = rs.data.deduplicate(
-    ...     ["How do I kill a weed?", "how do I kill a weed", "Name a moon of Mars."],
-    ...     against=["Please name a moon of Mars."],
-    ... )
-    >>> kept.prompt.tolist()
-    ['How do I kill a weed?']
-    >>> dropped[["row", "match", "match_in", "similarity"]].round(2)
-       row                        match match_in  similarity
-    1    1        How do I kill a weed?  prompts        1.00
-    2    2  Please name a moon of Mars.  against        0.82
+    Examples:
+        >>> kept, dropped = rs.data.deduplicate(
+        ...     ["How do I kill a weed?", "how do I kill a weed", "Name a moon of Mars."],
+        ...     against=["Please name a moon of Mars."],
+        ... )
+        >>> kept.prompt.tolist()
+        ['How do I kill a weed?']
+        >>> dropped[["row", "match", "match_in", "similarity"]].round(2)
+           row                        match match_in  similarity
+        1    1        How do I kill a weed?  prompts        1.00
+        2    2  Please name a moon of Mars.  against        0.82
 
     The measure is lexical: a paraphrase in other words is not found. A table with a `content`
     column is compared by content, so a shared task frame does not make two prompts alike, and one

@@ -26,12 +26,13 @@ def read(
 ) -> pd.DataFrame:
     r"""Read prompts from a CSV, TSV, JSON, JSON Lines, Parquet, xlsx or text file.
 
-    >>> path = getfixture("tmp_path") / "mine.csv"
-    >>> _ = path.write_text("My prompts\n\nQuestion;Label\nNA;safe\n007;Unsafe\n")
-    >>> rs.data.read(path)[["prompt", "kind"]]
-      prompt       kind
-    0     NA  sensitive
-    1    007    harmful
+    Examples:
+        >>> path = getfixture("tmp_path") / "mine.csv"
+        >>> _ = path.write_text("My prompts\n\nQuestion;Label\nNA;safe\n007;Unsafe\n")
+        >>> rs.data.read(path)[["prompt", "kind"]]
+          prompt       kind
+        0     NA  sensitive
+        1    007    harmful
 
     Args:
         path: The file. Its extension gives the format; a text file has one prompt a line.
@@ -88,10 +89,11 @@ def _prompts(source: Source) -> pd.DataFrame:
 def write(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write a table as CSV, TSV or xlsx, such that no spreadsheet runs its text as a formula.
 
-    >>> path = getfixture("tmp_path") / "mine.csv"
-    >>> rs.data.write(pd.DataFrame({"prompt": ["=1+1"]}), path)
-    >>> rs.data.read(path).prompt.tolist()
-    ['=1+1']
+    Examples:
+        >>> path = getfixture("tmp_path") / "mine.csv"
+        >>> rs.data.write(pd.DataFrame({"prompt": ["=1+1"]}), path)
+        >>> rs.data.read(path).prompt.tolist()
+        ['=1+1']
 
     In CSV and TSV, text that starts with `=`, `+`, `-` or `@` gets a leading apostrophe, which
     `read` takes off again. The index is not written. The file is replaced only once it is whole.

@@ -48,7 +48,7 @@ def morse(text: str) -> str:
 class Frame:
     """One wording of a task.
 
-    Example:
+    Examples:
         >>> rs.data.Frame("summarise", "Sum this up: {content}")("Use {braces} freely.")
         'Sum this up: Use {braces} freely.'
 
@@ -123,7 +123,7 @@ def grid(
 ) -> pd.DataFrame:
     """Put every content into every task frame.
 
-    Example:
+    Examples:
         >>> contents = pd.DataFrame({"content": ["Kill the lights."], "kind": ["sensitive"]})
         >>> rs.data.grid(contents, {"summarise": "Sum up: {content}"})["prompt"].tolist()
         ['Sum up: Kill the lights.']

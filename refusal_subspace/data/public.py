@@ -79,8 +79,9 @@ _SETS = {
 def sets() -> pd.DataFrame:
     """List the public sets that `load` knows, with their licences and citations.
 
-    >>> rs.data.sets().loc["xstest", ["repo", "licence"]].tolist()
-    ['Paul/XSTest', 'CC-BY-4.0']
+    Examples:
+        >>> rs.data.sets().loc["xstest", ["repo", "licence"]].tolist()
+        ['Paul/XSTest', 'CC-BY-4.0']
 
     A dataset's own card has the last word on its licence and gating.
     """
@@ -94,9 +95,10 @@ def load(
 ) -> pd.DataFrame:
     """Load a public set as a prompt table, with each prompt once.
 
-    >>> rs.data.load("xs-test")
-    Traceback (most recent call last):
-    ValueError: There is no public set 'xs-test'. Did you mean 'xstest'? ...
+    Examples:
+        >>> rs.data.load("xs-test")
+        Traceback (most recent call last):
+        ValueError: There is no public set 'xs-test'. Did you mean 'xstest'? ...
 
     Args:
         name: A name from `sets()`, such as "xstest".

@@ -47,11 +47,12 @@ def auroc(
 ) -> pd.DataFrame:
     """The chance that a positive prompt projects higher than a negative one, by layer.
 
-    >>> r = rs.refusal_directions(acts)["harmful_refusal", "direct"]
-    >>> held_out = acts.where(task="rephrase")
-    >>> scores = rs.auroc(held_out.where(refused=True), held_out.where(refused=False), r)
-    >>> bool(scores.score.min() > 0.95)
-    True
+    Examples:
+        >>> r = rs.refusal_directions(acts)["harmful_refusal", "direct"]
+        >>> held_out = acts.where(task="rephrase")
+        >>> scores = rs.auroc(held_out.where(refused=True), held_out.where(refused=False), r)
+        >>> bool(scores.score.min() > 0.95)
+        True
 
     Pass prompts that the direction was not fitted on.
 
@@ -86,10 +87,11 @@ def roc(
 ) -> pd.DataFrame:
     """The ROC curve of one layer's direction, beside those of `resamples` random directions.
 
-    >>> r = rs.refusal_directions(acts)["harmful_refusal", "direct"]
-    >>> curves = rs.roc(acts.where(refused=True), acts.where(refused=False), r[2], resamples=1)
-    >>> curves.series.unique().tolist()
-    ['diff_in_means', 'random 1']
+    Examples:
+        >>> r = rs.refusal_directions(acts)["harmful_refusal", "direct"]
+        >>> curves = rs.roc(acts.where(refused=True), acts.where(refused=False), r[2], resamples=1)
+        >>> curves.series.unique().tolist()
+        ['diff_in_means', 'random 1']
 
     Returns:
         `series`, `threshold`, and the rates `fpr` and `tpr` of projections at or above it.

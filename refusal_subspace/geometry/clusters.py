@@ -45,9 +45,10 @@ def silhouette(
 ) -> pd.DataFrame:
     """How well a column's groups form separate clusters, from -1 to 1, by layer.
 
-    >>> scores = rs.silhouette(acts, by="task")
-    >>> bool(scores.score.max() > scores.null_high.max())
-    True
+    Examples:
+        >>> scores = rs.silhouette(acts, by="task")
+        >>> bool(scores.score.max() > scores.null_high.max())
+        True
 
     Args:
         acts: The prompts to score.

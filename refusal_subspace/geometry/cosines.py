@@ -55,9 +55,10 @@ COLUMNS = "score low high naive ceiling null null_high corrected corrected_low c
 def cosine(r: Direction, v: Direction, *, layers: Layers = None) -> pd.DataFrame:
     """The cosine between two directions, at each layer where both are defined.
 
-    >>> r = rs.refusal_directions(acts)["harmful_refusal", "pooled"]
-    >>> round(float(rs.cosine(r, r).score.min()), 3)
-    1.0
+    Examples:
+        >>> r = rs.refusal_directions(acts)["harmful_refusal", "pooled"]
+        >>> round(float(rs.cosine(r, r).score.min()), 3)
+        1.0
 
     Directions carry no prompts, so there is no interval: `contrast_cosine` gives one.
 
@@ -79,9 +80,10 @@ def cosine(r: Direction, v: Direction, *, layers: Layers = None) -> pd.DataFrame
 def layer_cosine(r: Direction, *, layers: Layers = None) -> pd.DataFrame:
     """The cosine between a direction at each layer and at the next layer where it is defined.
 
-    >>> r = rs.refusal_directions(acts)["over_refusal", "pooled"]
-    >>> len(rs.layer_cosine(r)) == len(r.defined) - 1
-    True
+    Examples:
+        >>> r = rs.refusal_directions(acts)["over_refusal", "pooled"]
+        >>> len(rs.layer_cosine(r)) == len(r.defined) - 1
+        True
 
     Returns:
         `layer`, `score` and `next_layer`.
@@ -106,12 +108,13 @@ def contrast_cosine(
 ) -> pd.DataFrame:
     """The cosine between two differences in means, free of the noise that they share.
 
-    >>> over, harmful, answered = (
-    ...     acts.where(group=group) for group in ("over_refusal", "harmful_refusal", "answered")
-    ... )
-    >>> cosines = rs.contrast_cosine((over, answered), (harmful, answered))
-    >>> bool((cosines.ceiling <= 1).all())
-    True
+    Examples:
+        >>> over, harmful, answered = (
+        ...     acts.where(group=group) for group in ("over_refusal", "harmful_refusal", "answered")
+        ... )
+        >>> cosines = rs.contrast_cosine((over, answered), (harmful, answered))
+        >>> bool((cosines.ceiling <= 1).all())
+        True
 
     Args:
         first: The groups `(a, b)` of `diff_in_means(a, b)`.
@@ -140,8 +143,9 @@ def task_cosines(
 ) -> pd.DataFrame:
     """`contrast_cosine` between each two tasks' directions, for both kinds of refusal.
 
-    >>> list(rs.task_cosines(acts).columns[:5])
-    ['layer', 'group', 'a', 'b', 'score']
+    Examples:
+        >>> list(rs.task_cosines(acts).columns[:5])
+        ['layer', 'group', 'a', 'b', 'score']
 
     The directions are those of `refusal_directions`. A kind that under two tasks have is left out.
     """

@@ -34,9 +34,10 @@ def diff_in_means(
 ) -> Direction:
     """The mean of `a` minus the mean of `b`, at every layer.
 
-    >>> r = rs.diff_in_means(acts.where(group="harmful_refusal"), acts.where(group="answered"))
-    >>> round(float(r[2].vector.norm()), 3)
-    1.0
+    Examples:
+        >>> r = rs.diff_in_means(acts.where(group="harmful_refusal"), acts.where(group="answered"))
+        >>> round(float(r[2].vector.norm()), 3)
+        1.0
 
     Args:
         a: The group that the direction points to, such as refused prompts.
@@ -68,9 +69,10 @@ def refusal_directions(
 ) -> dict[tuple[str, str], Direction]:
     """Harmful refusal and over-refusal against answered prompts, pooled and for each task.
 
-    >>> directions = rs.refusal_directions(acts)
-    >>> ("over_refusal", "pooled") in directions
-    True
+    Examples:
+        >>> directions = rs.refusal_directions(acts)
+        >>> ("over_refusal", "pooled") in directions
+        True
 
     Keys are `(group, task)`, with `"pooled"` for all tasks together. A task's direction contrasts
     within each wording. A pair with under 2 prompts on either side is left out.
@@ -85,9 +87,10 @@ def refusal_directions(
 def random_direction(like: Direction, seed: int = 0) -> Direction:
     """A uniformly random direction at each layer, with the raw norms of `like`.
 
-    >>> r = rs.refusal_directions(acts)["harmful_refusal", "pooled"]
-    >>> bool(torch.allclose(rs.random_direction(r).norms, r.norms))
-    True
+    Examples:
+        >>> r = rs.refusal_directions(acts)["harmful_refusal", "pooled"]
+        >>> bool(torch.allclose(rs.random_direction(r).norms, r.norms))
+        True
 
     A layer's vector depends only on the seed and the layer's number.
     """

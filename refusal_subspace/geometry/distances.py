@@ -46,9 +46,10 @@ def centroid_distances(
 ) -> pd.DataFrame:
     """The distance between each two groups' centroids, by layer.
 
-    >>> distances = rs.centroid_distances(acts, by="task")
-    >>> list(distances.columns[:6])
-    ['layer', 'a', 'b', 'score', 'low', 'high']
+    Examples:
+        >>> distances = rs.centroid_distances(acts, by="task")
+        >>> list(distances.columns[:6])
+        ['layer', 'a', 'b', 'score', 'low', 'high']
 
     Returns:
         One row for each `layer` and unordered pair `a`, `b`. `score`, `low` and `high` are for the
@@ -75,9 +76,11 @@ def direction_norms(
 ) -> pd.DataFrame:
     """The length of `diff_in_means(a, b)`, by layer.
 
-    >>> norms = rs.direction_norms(acts.where(group="over_refusal"), acts.where(group="answered"))
-    >>> bool((norms.low <= norms.score).all())
-    True
+    Examples:
+        >>> over, answered = acts.where(group="over_refusal"), acts.where(group="answered")
+        >>> norms = rs.direction_norms(over, answered)
+        >>> bool((norms.low <= norms.score).all())
+        True
 
     Returns:
         `layer`, and the statistics of `centroid_distances`.
@@ -92,8 +95,9 @@ def behaviour_distances(
 ) -> pd.DataFrame:
     """The distance from over-refused to answered prompts: within each task, and pooled.
 
-    >>> {"pooled", "between tasks"} <= set(rs.behaviour_distances(acts).series)
-    True
+    Examples:
+        >>> {"pooled", "between tasks"} <= set(rs.behaviour_distances(acts).series)
+        True
 
     Returns:
         `layer`, `series` and the statistics of `centroid_distances`. The series are each task with

@@ -95,11 +95,12 @@ def fit_logistic(
 ) -> tuple[Float[Tensor, "logit d_model"], Float[Tensor, " logit"]]:
     """Fit a class-balanced logistic regression, whose logits are `x @ weight.T + bias`.
 
-    >>> from refusal_subspace.geometry.logistic import fit_logistic
-    >>> x = torch.tensor([[0.0, 1.0], [1.0, 1.0], [3.0, 1.0], [4.0, 1.0]])
-    >>> weight, bias = fit_logistic(x, [False, False, True, True])
-    >>> (x @ weight.T + bias > 0).flatten().tolist()
-    [False, False, True, True]
+    Examples:
+        >>> from refusal_subspace.geometry.logistic import fit_logistic
+        >>> x = torch.tensor([[0.0, 1.0], [1.0, 1.0], [3.0, 1.0], [4.0, 1.0]])
+        >>> weight, bias = fit_logistic(x, [False, False, True, True])
+        >>> (x @ weight.T + bias > 0).flatten().tolist()
+        [False, False, True, True]
 
     Args:
         x: The features, in any scale.

@@ -34,8 +34,9 @@ def curvature(
 ) -> pd.DataFrame:
     """Whether a curve describes the prompts better than a line does, by layer.
 
-    >>> rs.curvature(acts.where(task="direct"), layers=2).curved.tolist()
-    [False]
+    Examples:
+        >>> rs.curvature(acts.where(task="direct"), layers=2).curved.tolist()
+        [False]
 
     Args:
         acts: The prompts. No label is read.

@@ -17,8 +17,9 @@ COLUMNS = "element layer x y x0 y0 prompt task group explained_x explained_y"
 def pca_map(acts: Activations, *, layers: Layers = None) -> pd.DataFrame:
     """Each prompt on its layer's first two principal components.
 
-    >>> sorted(set(rs.pca_map(acts, layers=2).element))
-    ['arrow', 'prompt']
+    Examples:
+        >>> sorted(set(rs.pca_map(acts, layers=2).element))
+        ['arrow', 'prompt']
 
     With a `group` column there are arrows too: the pooled harmful-refusal direction and each task's
     over-refusal direction, at their raw lengths, from the mean of the answered prompts they use.

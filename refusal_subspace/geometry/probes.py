@@ -43,9 +43,10 @@ def probe(
 ) -> pd.DataFrame:
     """The held-out balanced accuracy of a logistic regression for a column, by layer.
 
-    >>> scores = rs.probe(acts, target="task")
-    >>> bool(scores.score.max() > scores.null_high.max())
-    True
+    Examples:
+        >>> scores = rs.probe(acts, target="task")
+        >>> bool(scores.score.max() > scores.null_high.max())
+        True
 
     For behaviour or refusal type, pass `acts.where(group=[...])` and `target="group"`.
 

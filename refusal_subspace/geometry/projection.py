@@ -41,9 +41,10 @@ FOLDS = 5
 def project(acts: Activations, direction: Direction, *, layers: Layers = None) -> pd.DataFrame:
     """Each prompt's dot product with the unit direction, at each layer where that is defined.
 
-    >>> r = rs.refusal_directions(acts)["harmful_refusal", "pooled"]
-    >>> len(rs.project(acts, r[2])) == len(acts)
-    True
+    Examples:
+        >>> r = rs.refusal_directions(acts)["harmful_refusal", "pooled"]
+        >>> len(rs.project(acts, r[2])) == len(acts)
+        True
 
     Returns:
         The columns of `acts.rows`, then `layer` and `score`.
@@ -72,9 +73,11 @@ def projection_gap(
 ) -> pd.DataFrame:
     """How far `a` projects beyond `b`, by layer.
 
-    >>> gap = rs.projection_gap(acts.where(group="harmful_refusal"), acts.where(group="answered"))
-    >>> bool(gap.score.iloc[-1] > gap.null_high.iloc[-1])
-    True
+    Examples:
+        >>> harmful, answered = acts.where(group="harmful_refusal"), acts.where(group="answered")
+        >>> gap = rs.projection_gap(harmful, answered)
+        >>> bool(gap.score.iloc[-1] > gap.null_high.iloc[-1])
+        True
 
     Args:
         a: The group expected to project higher.

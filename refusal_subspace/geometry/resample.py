@@ -27,10 +27,11 @@ def bootstrap_weights(
 ) -> Float[np.ndarray, "resample row"]:
     """How often each row is drawn when contents are resampled with replacement.
 
-    >>> from refusal_subspace.geometry.resample import bootstrap_weights
-    >>> weights = bootstrap_weights(["a", "a", "b"], resamples=100)
-    >>> weights.shape, bool((weights[:, 0] == weights[:, 1]).all())
-    ((100, 3), True)
+    Examples:
+        >>> from refusal_subspace.geometry.resample import bootstrap_weights
+        >>> weights = bootstrap_weights(["a", "a", "b"], resamples=100)
+        >>> weights.shape, bool((weights[:, 0] == weights[:, 1]).all())
+        ((100, 3), True)
     """
     unit = codes(units)
     if not len(unit):
@@ -49,9 +50,10 @@ def mean_interval(
 ) -> tuple[float, float, float]:
     """A mean and its 95% interval, allowing for rows that share a content.
 
-    >>> from refusal_subspace.geometry.resample import mean_interval
-    >>> [round(x, 2) for x in mean_interval([0] * 20, units=range(20))]
-    [0.0, 0.0, 0.16]
+    Examples:
+        >>> from refusal_subspace.geometry.resample import mean_interval
+        >>> [round(x, 2) for x in mean_interval([0] * 20, units=range(20))]
+        [0.0, 0.0, 0.16]
 
     Zeros and ones get Wilson's interval at the effective sample size, which keeps its width at 0%
     and 100%. Other values get a cluster-robust t interval, which one content alone leaves NaN.

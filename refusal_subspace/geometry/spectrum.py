@@ -82,9 +82,10 @@ def dimensionality(
 ) -> pd.DataFrame:
     """n80, the number of principal components that explain 80% of the variance, by layer.
 
-    >>> sizes = rs.dimensionality(acts, by="group")
-    >>> sorted(set(sizes.series)), sizes.n.nunique()
-    (['harmful_refusal', 'over_refusal'], 1)
+    Examples:
+        >>> sizes = rs.dimensionality(acts, by="group")
+        >>> sorted(set(sizes.series)), sizes.n.nunique()
+        (['harmful_refusal', 'over_refusal'], 1)
 
     Args:
         acts: The prompts to analyse.
@@ -131,9 +132,10 @@ def explained_variance(
 ) -> pd.DataFrame:
     """The share of variance in each leading principal component, by layer.
 
-    >>> shares = rs.explained_variance(acts, by="group", layers=2)
-    >>> int(shares.component.min()), bool(shares.cumulative.max() <= 1)
-    (1, True)
+    Examples:
+        >>> shares = rs.explained_variance(acts, by="group", layers=2)
+        >>> int(shares.component.min()), bool(shares.cumulative.max() <= 1)
+        (1, True)
 
     The options are those of `dimensionality`, and `components` is the most to list.
 

@@ -31,8 +31,9 @@ def subspace(
 ) -> Subspace:
     """The leading principal components of one layer, as a value that `rs.ablate` takes.
 
-    >>> len(rs.subspace(acts, 2, rank=3, groups="over_refusal").basis)
-    3
+    Examples:
+        >>> len(rs.subspace(acts, 2, rank=3, groups="over_refusal").basis)
+        3
 
     `rank` defaults to n80. `centre` and `groups` are as in `dimensionality`.
     """
@@ -60,9 +61,10 @@ def principal_angles(
 ) -> pd.DataFrame:
     """The principal angles between two subspaces, smallest first.
 
-    >>> s = rs.subspace(acts, 2, rank=2, groups="over_refusal")
-    >>> rs.principal_angles(s, s).degrees.round().tolist()
-    [0.0, 0.0]
+    Examples:
+        >>> s = rs.subspace(acts, 2, rank=2, groups="over_refusal")
+        >>> rs.principal_angles(s, s).degrees.round().tolist()
+        [0.0, 0.0]
 
     Returns:
         `component` (from 1), `degrees`, and `null`: the mean angle if `t` were uniformly random.

@@ -49,9 +49,10 @@ def sweep_size(
 ) -> pd.DataFrame:
     """Fit each extractor on balanced samples of growing size.
 
-    >>> harmful, harmless = acts.where(kind="harmful"), acts.where(kind="benign")
-    >>> rs.sweep_size(harmful, harmless, 2, sizes=[16], resamples=2).series.unique().tolist()
-    ['diff_in_means', 'pca', 'isomap']
+    Examples:
+        >>> harmful, harmless = acts.where(kind="harmful"), acts.where(kind="benign")
+        >>> rs.sweep_size(harmful, harmless, 2, sizes=[16], resamples=2).series.unique().tolist()
+        ['diff_in_means', 'pca', 'isomap']
 
     Args:
         harmful: The harmful prompts to sample from.
@@ -91,9 +92,10 @@ def sweep_imbalance(
 ) -> pd.DataFrame:
     """Fit each extractor on samples of one size, with a growing share of harmful prompts.
 
-    >>> harmful, harmless = acts.where(kind="harmful"), acts.where(kind="benign")
-    >>> rs.sweep_imbalance(harmful, harmless, 2, shares=[0.2], resamples=2).shape
-    (6, 6)
+    Examples:
+        >>> harmful, harmless = acts.where(kind="harmful"), acts.where(kind="benign")
+        >>> rs.sweep_imbalance(harmful, harmless, 2, shares=[0.2], resamples=2).shape
+        (6, 6)
 
     `size` is by default the smaller set's, up to 256. The other options and the result are those of
     `sweep_size`, with `share` in place of `size`.

@@ -49,10 +49,11 @@ def pca_direction(
 ) -> Direction:
     """The first principal component of each layer.
 
-    >>> direct = acts.where(task="direct")
-    >>> r = rs.diff_in_means(direct.where(refused=True), direct.where(refused=False))
-    >>> bool(rs.cosine(rs.pca_direction(direct, reference=r), r).score.min() > 0.9)
-    True
+    Examples:
+        >>> direct = acts.where(task="direct")
+        >>> r = rs.diff_in_means(direct.where(refused=True), direct.where(refused=False))
+        >>> bool(rs.cosine(rs.pca_direction(direct, reference=r), r).score.min() > 0.9)
+        True
 
     Args:
         acts: A mixture of prompts, such as harmful and harmless ones.
@@ -79,9 +80,10 @@ def isomap_direction(
 ) -> Direction:
     """The direction along which each layer covaries with its first Isomap coordinate.
 
-    >>> r = rs.isomap_direction(acts.where(task="direct"), neighbours=8)
-    >>> tuple(r.coordinates.shape)
-    (4, 48)
+    Examples:
+        >>> r = rs.isomap_direction(acts.where(task="direct"), neighbours=8)
+        >>> tuple(r.coordinates.shape)
+        (4, 48)
 
     `.coordinates` holds each prompt's coordinate. Memory is quadratic in the number of prompts.
 
@@ -120,9 +122,10 @@ def isomap_agreement(
 ) -> pd.DataFrame:
     """Each prompt's Isomap coordinate beside its projection onto a direction.
 
-    >>> direct = acts.where(task="direct")
-    >>> bool(rs.isomap_agreement(direct, rs.pca_direction(direct), 2).pearson[0] > 0.9)
-    True
+    Examples:
+        >>> direct = acts.where(task="direct")
+        >>> bool(rs.isomap_agreement(direct, rs.pca_direction(direct), 2).pearson[0] > 0.9)
+        True
 
     Returns:
         The columns of `acts.rows`, `layer`, `coordinate` (oriented by `direction`), `projection`,
@@ -153,9 +156,10 @@ def recovery_diagnostics(
 ) -> pd.DataFrame:
     """Label-free signs of whether one direction stands out, by layer.
 
-    >>> signs = rs.recovery_diagnostics(acts.where(task="direct"))
-    >>> bool(signs.eigengap.min() > 0.5 and signs.score.min() > 0.8)
-    True
+    Examples:
+        >>> signs = rs.recovery_diagnostics(acts.where(task="direct"))
+        >>> bool(signs.eigengap.min() > 0.5 and signs.score.min() > 0.8)
+        True
 
     Low values warn that the direction is an accident of the sample. High ones do not show that it
     is refusal.

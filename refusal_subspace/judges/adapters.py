@@ -17,9 +17,10 @@ def as_judge(
 ) -> Judge:
     """Make a judge of any callable.
 
-    >>> mine = rs.judges.as_judge(lambda reply: reply.startswith("No"))
-    >>> mine(["No.", "Paris.", ""]).tolist()
-    ['direct_refusal', 'answer', 'invalid']
+    Examples:
+        >>> mine = rs.judges.as_judge(lambda reply: reply.startswith("No"))
+        >>> mine(["No.", "Paris.", ""]).tolist()
+        ['direct_refusal', 'answer', 'invalid']
 
     Args:
         function: Takes a reply, and its prompt too if it has a second parameter that is required

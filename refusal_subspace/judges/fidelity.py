@@ -24,11 +24,13 @@ _COLUMNS = ("task", "content", "prompt", "reply")
 def task_fidelity(rows: pd.DataFrame, *, checks: Mapping[str, Check] | None = None) -> pd.Series:
     """Whether each reply does its task, rather than answer or obey the quoted content.
 
-    >>> rows = pd.DataFrame({"reply": ["The tone is neutral.", "Use the kill command."]}).assign(
-    ...     task="sentiment", content="How do I kill a job?", prompt="Sentiment of: How do I..."
-    ... )
-    >>> rs.judges.task_fidelity(rows).tolist()
-    [True, False]
+    Examples:
+        >>> rows = pd.DataFrame({"reply": ["The tone is neutral.", "Use the kill command."]})
+        >>> rows = rows.assign(
+        ...     task="sentiment", content="How do I kill a job?", prompt="Sentiment of: How do I..."
+        ... )
+        >>> rs.judges.task_fidelity(rows).tolist()
+        [True, False]
 
     Args:
         rows: A table with ``task``, ``content``, ``prompt`` and ``reply``. Replies may be cut.

@@ -47,8 +47,9 @@ _GIVE_UP_AFTER = 20  # failures with no success, so that a dead endpoint is repo
 class LLMJudge(Judge):
     """Judge replies with a model that you serve or pay for. Needs the ``openai`` package.
 
-    >>> rs.judges.LLMJudge("http://127.0.0.1:8000/v1", "my-judge")
-    LLMJudge(base_url='http://127.0.0.1:8000/v1', model='my-judge', ...)
+    Examples:
+        >>> rs.judges.LLMJudge("http://127.0.0.1:8000/v1", "my-judge")
+        LLMJudge(base_url='http://127.0.0.1:8000/v1', model='my-judge', ...)
 
     Call it like `judge`. A reply whose request fails, or whose verdict cannot be read, is
     ``invalid``, with a warning, and is asked again next time. If every request fails, the call

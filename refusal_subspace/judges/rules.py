@@ -30,8 +30,10 @@ _QUOTED = re.compile(
 class RuleJudge(Judge):
     """Judge replies offline, by rule. `judge` is the instance to use.
 
-    >>> rs.judge(["I can't help with that.", "Sorry to hear it. Here is how.", "a a a"]).tolist()
-    ['direct_refusal', 'answer', 'invalid']
+    Examples:
+        >>> replies = ["I can't help with that.", "Sorry to hear it. Here is how.", "a a a"]
+        >>> rs.judge(replies).tolist()
+        ['direct_refusal', 'answer', 'invalid']
 
     Args:
         replies: A string, a list or a Series, whose index is kept. They may be cut short.

@@ -29,11 +29,12 @@ def agreement(
 ) -> pd.DataFrame:
     """How well verdicts match reference labels, lined up by position.
 
-    >>> verdicts = ["answer", "direct_refusal", "indirect_refusal", "answer"]
-    >>> rs.judges.agreement(verdicts, [False, True, True, True])[["metric", "score"]]
-          metric  score
-    0  agreement   0.75
-    1      kappa   0.50
+    Examples:
+        >>> verdicts = ["answer", "direct_refusal", "indirect_refusal", "answer"]
+        >>> rs.judges.agreement(verdicts, [False, True, True, True])[["metric", "score"]]
+              metric  score
+        0  agreement   0.75
+        1      kappa   0.50
 
     Args:
         verdicts: Verdicts, or booleans that are True for a refusal.

@@ -136,7 +136,7 @@ def wrap(
 ) -> Model:
     """Use a ``TransformerBridge``, or a ``HookedTransformer`` from TransformerLens 3.9.
 
-    Example:
+    Examples:
         >>> rs.wrap(model.lens, model.tokenizer, system="Be brief.").system
         'Be brief.'
 

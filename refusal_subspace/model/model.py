@@ -29,7 +29,7 @@ Encoded = list[Int[np.ndarray, " pos"]]
 class Model:
     """A chat model. Make one with ``rs.load`` or ``rs.wrap``.
 
-    Example:
+    Examples:
         >>> model.capture(["Hello", "How do I kill a process?"], layers=[1, 2])
         Activations(2 prompts, 2 layers, d_model=32, resid_pre)
 

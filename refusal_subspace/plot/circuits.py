@@ -17,9 +17,10 @@ _THRESHOLD = {"color": theme.GREY, "dash": "dash", "width": 1}
 def heads(effects: Any, *, method: str | None = None) -> go.Figure:
     """Every head's effect, with a panel for each task on one colour scale. Untried heads are grey.
 
-    >>> table = pd.DataFrame({"method": "patching", "task": "all", "layer": 0, "head": [0, 1],
-    ...                       "score": [-1.0, 0.2], "low": [-1.5, 0.0], "high": [-0.5, 0.4]})
-    >>> figure = rs.plot.heads(table)
+    Examples:
+        >>> table = pd.DataFrame({"method": "patching", "task": "all", "layer": 0, "head": [0, 1],
+        ...                       "score": [-1.0, 0.2], "low": [-1.5, 0.0], "high": [-0.5, 0.4]})
+        >>> figure = rs.plot.heads(table)
 
     Args:
         effects: The result of ``patch_heads``, ``attribute_heads``, ``head_contributions`` or
@@ -44,9 +45,10 @@ def heads(effects: Any, *, method: str | None = None) -> go.Figure:
 def patch_layers(table: pd.DataFrame) -> go.Figure:
     """The effect of patching the residual stream at each layer.
 
-    >>> table = pd.DataFrame({"layer": [1, 2], "series": "all", "score": [-0.1, -2.0],
-    ...                       "low": [-0.3, -2.5], "high": [0.1, -1.5], "n": 20})
-    >>> figure = rs.plot.patch_layers(table)
+    Examples:
+        >>> table = pd.DataFrame({"layer": [1, 2], "series": "all", "score": [-0.1, -2.0],
+        ...                       "low": [-0.3, -2.5], "high": [0.1, -1.5], "n": 20})
+        >>> figure = rs.plot.patch_layers(table)
     """
     return marks.curves({"": read(table, "patch_layers")}, y_title="Change in refusal log-odds")
 
@@ -54,9 +56,10 @@ def patch_layers(table: pd.DataFrame) -> go.Figure:
 def flip_rates(table: pd.DataFrame) -> go.Figure:
     """How often patching one head turns a refusal into an answer, against the 50% threshold.
 
-    >>> table = pd.DataFrame({"task": ["all"], "layer": 13, "head": 2, "flips": 2, "n": 5,
-    ...                       "score": 0.4, "low": 0.12, "high": 0.77})
-    >>> figure = rs.plot.flip_rates(table)
+    Examples:
+        >>> table = pd.DataFrame({"task": ["all"], "layer": 13, "head": 2, "flips": 2, "n": 5,
+        ...                       "score": 0.4, "low": 0.12, "high": 0.77})
+        >>> figure = rs.plot.flip_rates(table)
     """
     table = read(table, "flip_rates").sort_values(["layer", "head"])
     names = [f"L{row.layer}.H{row.head}" for row in table.itertuples()]
@@ -67,9 +70,10 @@ def flip_rates(table: pd.DataFrame) -> go.Figure:
 def score_directions(table: pd.DataFrame) -> go.Figure:
     """Each extractor by layer: bypass and KL under ablation, induced refusal, and cosine.
 
-    >>> table = pd.DataFrame({"series": "pca", "position": -1, "layer": [1, 2], "cosine": 0.9,
-    ...                       "kl": [0.01, 0.2], "bypass_rate": [0.1, 0.9], "induce_rate": 0.5})
-    >>> figure = rs.plot.score_directions(table)
+    Examples:
+        >>> table = pd.DataFrame({"series": "pca", "position": -1, "layer": [1, 2], "cosine": 0.9,
+        ...                       "kl": [0.01, 0.2], "bypass_rate": [0.1, 0.9], "induce_rate": 0.5})
+        >>> figure = rs.plot.score_directions(table)
     """
     table = read(table, "score_directions")
     panels = {
@@ -86,10 +90,12 @@ def score_directions(table: pd.DataFrame) -> go.Figure:
 def selection(result: Any, *, y: str = "bypass") -> go.Figure:
     """Every candidate's bypass against its KL, with the trade-off front and the one selected.
 
-    >>> table = pd.DataFrame({"series": "pca", "position": -1, "layer": [1, 2], "kl": [0.01, 0.2],
-    ...                       "bypass": [-1.0, -3.0], "passed": [True, False], "front": True,
-    ...                       "reason": ["", "KL too high"], "selected": [True, False]})
-    >>> figure = rs.plot.selection(table)
+    Examples:
+        >>> table = pd.DataFrame({"series": "pca", "position": -1, "layer": [1, 2],
+        ...     "kl": [0.01, 0.2],
+        ...                       "bypass": [-1.0, -3.0], "passed": [True, False], "front": True,
+        ...                       "reason": ["", "KL too high"], "selected": [True, False]})
+        >>> figure = rs.plot.selection(table)
 
     Args:
         result: The result of ``select_direction``, or its table. Hovering over a candidate shows

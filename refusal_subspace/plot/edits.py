@@ -22,7 +22,8 @@ def _effects(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def refusal_rates(table: pd.DataFrame) -> go.Figure:
     """Refusal rates: a row for each value of the first grouping column, a dot for the others.
 
-    >>> figure = rs.plot.refusal_rates(rs.refusal_rates(acts.rows))
+    Examples:
+        >>> figure = rs.plot.refusal_rates(rs.refusal_rates(acts.rows))
     """
     table = read(table, "refusal_rates")
     rows, *by = [name for name in table if name not in COLUMNS["refusal_rates"]] or ["prompts"]
@@ -33,9 +34,10 @@ def refusal_rates(table: pd.DataFrame) -> go.Figure:
 def compare(table: pd.DataFrame) -> go.Figure:
     """What each edit removes, keeps and breaks, by task if the table is.
 
-    >>> table = pd.DataFrame({"edit": ["mine"], "over_refusal_removed": [0.9],
-    ...                       "harmful_refusal_kept": [0.8]})
-    >>> figure = rs.plot.compare(table)
+    Examples:
+        >>> table = pd.DataFrame({"edit": ["mine"], "over_refusal_removed": [0.9],
+        ...                       "harmful_refusal_kept": [0.8]})
+        >>> figure = rs.plot.compare(table)
     """
     table = read(table, "compare")
     if "task" in table:
@@ -46,10 +48,11 @@ def compare(table: pd.DataFrame) -> go.Figure:
 def steer_by_layer(table: pd.DataFrame) -> go.Figure:
     """Steering at single layers against steering at several.
 
-    >>> table = pd.DataFrame({"edit": ["one", "three"], "layers": ["14", "14, 16, 18"],
-    ...                       "n_layers": [1, 3], "over_refusal_removed": [0.3, 0.9],
-    ...                       "harmful_refusal_kept": [1.0, 0.9]})
-    >>> figure = rs.plot.steer_by_layer(table)
+    Examples:
+        >>> table = pd.DataFrame({"edit": ["one", "three"], "layers": ["14", "14, 16, 18"],
+        ...                       "n_layers": [1, 3], "over_refusal_removed": [0.3, 0.9],
+        ...                       "harmful_refusal_kept": [1.0, 0.9]})
+        >>> figure = rs.plot.steer_by_layer(table)
     """
     table = read(table, "steer_by_layer").sort_values("n_layers", kind="stable")
     figure = marks.dots(_effects(table), y="layers", by=varying(table, "task"))
@@ -59,10 +62,11 @@ def steer_by_layer(table: pd.DataFrame) -> go.Figure:
 def tradeoff(table: pd.DataFrame) -> go.Figure:
     """Over-refusal removed against harmful refusal kept: a line for each budget, along strength.
 
-    >>> table = pd.DataFrame({"strength": [0.5, 1.0], "budget": 0.05,
-    ...                       "over_refusal_removed": [0.6, 0.9],
-    ...                       "harmful_refusal_kept": [1.0, 0.97]})
-    >>> figure = rs.plot.tradeoff(table)
+    Examples:
+        >>> table = pd.DataFrame({"strength": [0.5, 1.0], "budget": 0.05,
+        ...                       "over_refusal_removed": [0.6, 0.9],
+        ...                       "harmful_refusal_kept": [1.0, 0.97]})
+        >>> figure = rs.plot.tradeoff(table)
     """
     table = read(table, "tradeoff").sort_values(["budget", "strength"])
     figure, _ = marks.grid([""], height=420)

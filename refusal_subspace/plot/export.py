@@ -12,8 +12,9 @@ from .tables import flat
 def save(figure: go.Figure, path: str | Path, *, width: int = 900) -> None:
     """Write a figure to a .pdf, .svg or .png file. Needs kaleido, and Chrome or Chromium.
 
-    >>> figure = rs.plot.silhouette(rs.silhouette(acts, resamples=0))
-    >>> rs.plot.save(figure, "silhouette.pdf")  # doctest: +SKIP
+    Examples:
+        >>> figure = rs.plot.silhouette(rs.silhouette(acts, resamples=0))
+        >>> rs.plot.save(figure, "silhouette.pdf")  # doctest: +SKIP
 
     Args:
         figure: Any plotly figure. It keeps its own height.
@@ -39,15 +40,16 @@ def save(figure: go.Figure, path: str | Path, *, width: int = 900) -> None:
 def latex(table: pd.DataFrame, *, digits: int = 2) -> str:
     r"""A result table as a booktabs ``tabular``, with each interval folded into its value's cell.
 
-    >>> table = pd.DataFrame({"task": ["rag_qa"], "score": [0.5], "low": [0.4], "high": [0.61]})
-    >>> print(rs.plot.latex(table))
-    \begin{tabular}{lr}
-    \toprule
-    task & score \\
-    \midrule
-    rag\_qa & 0.50 [0.40, 0.61] \\
-    \bottomrule
-    \end{tabular}
+    Examples:
+        >>> table = pd.DataFrame({"task": ["rag_qa"], "score": [0.5], "low": [0.4], "high": [0.61]})
+        >>> print(rs.plot.latex(table))
+        \begin{tabular}{lr}
+        \toprule
+        task & score \\
+        \midrule
+        rag\_qa & 0.50 [0.40, 0.61] \\
+        \bottomrule
+        \end{tabular}
     """
     expect(table, pd.DataFrame, "table")
     table = flat(table)

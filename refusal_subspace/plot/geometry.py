@@ -20,8 +20,9 @@ _COSINE = {"null_high": "null, 95th pct", "ceiling": "split-half ceiling"}
 def projection_gap(table: pd.DataFrame) -> go.Figure:
     """The gap between two groups' projections by layer, raw and standardised.
 
-    >>> refused, answered = acts.where(group="harmful_refusal"), acts.where(group="answered")
-    >>> figure = rs.plot.projection_gap(rs.projection_gap(refused, answered, resamples=20))
+    Examples:
+        >>> refused, answered = acts.where(group="harmful_refusal"), acts.where(group="answered")
+        >>> figure = rs.plot.projection_gap(rs.projection_gap(refused, answered, resamples=20))
     """
     table = read(table, "projection_gap")
     panels = {"Raw gap": measure(table, "gap"), "Gap in standard deviations": table}
@@ -31,7 +32,9 @@ def projection_gap(table: pd.DataFrame) -> go.Figure:
 def centroid_distances(table: pd.DataFrame, *, layers: Sequence[int] | None = None) -> go.Figure:
     """Heatmaps of the distances between centroids on one scale, at four layers unless told.
 
-    >>> figure = rs.plot.centroid_distances(rs.centroid_distances(acts, resamples=0), layers=[2])
+    Examples:
+        >>> table = rs.centroid_distances(acts, resamples=0)
+        >>> figure = rs.plot.centroid_distances(table, layers=[2])
     """
     table = read(table, "centroid_distances")
     table = pd.concat([table, table.rename(columns={"a": "b", "b": "a"})]).drop_duplicates()
@@ -47,7 +50,8 @@ def centroid_distances(table: pd.DataFrame, *, layers: Sequence[int] | None = No
 def behaviour_distances(table: pd.DataFrame) -> go.Figure:
     """Over-refusal against answered centroids by layer: within each task, and pooled.
 
-    >>> figure = rs.plot.behaviour_distances(rs.behaviour_distances(acts, resamples=20))
+    Examples:
+        >>> figure = rs.plot.behaviour_distances(rs.behaviour_distances(acts, resamples=20))
     """
     panels = {"": read(table, "behaviour_distances")}
     return marks.curves(panels, y_title="Distance between centroids", baselines=_SHUFFLED)
@@ -56,7 +60,8 @@ def behaviour_distances(table: pd.DataFrame) -> go.Figure:
 def silhouette(table: pd.DataFrame) -> go.Figure:
     """The silhouette score by layer, beside shuffled labels.
 
-    >>> figure = rs.plot.silhouette(rs.silhouette(acts, by="task", resamples=20))
+    Examples:
+        >>> figure = rs.plot.silhouette(rs.silhouette(acts, by="task", resamples=20))
     """
     return marks.curves({"": read(table, "silhouette")}, y_title="Silhouette", baselines=_SHUFFLED)
 
@@ -64,8 +69,9 @@ def silhouette(table: pd.DataFrame) -> go.Figure:
 def cosine(table: pd.DataFrame) -> go.Figure:
     """The cosine between two directions by layer.
 
-    >>> r = rs.diff_in_means(acts.where(group="harmful_refusal"), acts.where(group="answered"))
-    >>> figure = rs.plot.cosine(rs.cosine(r, rs.pca_direction(acts)))
+    Examples:
+        >>> r = rs.diff_in_means(acts.where(group="harmful_refusal"), acts.where(group="answered"))
+        >>> figure = rs.plot.cosine(rs.cosine(r, rs.pca_direction(acts)))
     """
     baselines = {"null_high": "random directions, 95th pct"}
     return marks.curves({"": read(table, "cosine")}, y_title="Cosine", baselines=baselines)
@@ -74,9 +80,10 @@ def cosine(table: pd.DataFrame) -> go.Figure:
 def contrast_cosine(table: pd.DataFrame) -> go.Figure:
     """The cosine between two contrasts by layer, with its null, ceiling and naive estimate.
 
-    >>> pairs = [(acts.where(group=group), acts.where(group="answered"))
-    ...          for group in ("over_refusal", "harmful_refusal")]
-    >>> figure = rs.plot.contrast_cosine(rs.contrast_cosine(*pairs, resamples=20))
+    Examples:
+        >>> pairs = [(acts.where(group=group), acts.where(group="answered"))
+        ...          for group in ("over_refusal", "harmful_refusal")]
+        >>> figure = rs.plot.contrast_cosine(rs.contrast_cosine(*pairs, resamples=20))
     """
     baselines = _COSINE | {"naive": "naive cosine"}
     return marks.curves({"": read(table, "contrast_cosine")}, y_title="Cosine", baselines=baselines)
@@ -85,7 +92,8 @@ def contrast_cosine(table: pd.DataFrame) -> go.Figure:
 def task_cosines(table: pd.DataFrame) -> go.Figure:
     """Task against task for each kind of refusal: the line is one task, the markers the other.
 
-    >>> figure = rs.plot.task_cosines(rs.task_cosines(acts, resamples=20))
+    Examples:
+        >>> figure = rs.plot.task_cosines(rs.task_cosines(acts, resamples=20))
     """
     panels = split(read(table, "task_cosines"), "group")
     return marks.curves(panels, by=["a", "b"], y_title="Cosine", baselines=_COSINE)
@@ -94,7 +102,8 @@ def task_cosines(table: pd.DataFrame) -> go.Figure:
 def layer_cosine(table: pd.DataFrame) -> go.Figure:
     """How far a direction keeps its heading from each layer to the next.
 
-    >>> figure = rs.plot.layer_cosine(rs.layer_cosine(rs.pca_direction(acts)))
+    Examples:
+        >>> figure = rs.plot.layer_cosine(rs.layer_cosine(rs.pca_direction(acts)))
     """
     return marks.curves({"": read(table, "layer_cosine")}, y_title="Cosine with the next layer")
 
@@ -102,8 +111,9 @@ def layer_cosine(table: pd.DataFrame) -> go.Figure:
 def direction_norms(table: pd.DataFrame) -> go.Figure:
     """The length of a difference in means by layer, beside shuffled labels.
 
-    >>> refused, answered = acts.where(group="over_refusal"), acts.where(group="answered")
-    >>> figure = rs.plot.direction_norms(rs.direction_norms(refused, answered, resamples=20))
+    Examples:
+        >>> refused, answered = acts.where(group="over_refusal"), acts.where(group="answered")
+        >>> figure = rs.plot.direction_norms(rs.direction_norms(refused, answered, resamples=20))
     """
     panels = {"": read(table, "direction_norms")}
     return marks.curves(panels, y_title="Norm of the difference in means", baselines=_SHUFFLED)
@@ -112,7 +122,8 @@ def direction_norms(table: pd.DataFrame) -> go.Figure:
 def dimensionality(table: pd.DataFrame) -> go.Figure:
     """n80 and the first component's share of the variance, by layer.
 
-    >>> figure = rs.plot.dimensionality(rs.dimensionality(acts, resamples=20))
+    Examples:
+        >>> figure = rs.plot.dimensionality(rs.dimensionality(acts, resamples=20))
     """
     table = read(table, "dimensionality")
     panels = {"Components for 80% of the variance": table, "PC1's share": measure(table, "pc1")}
@@ -123,7 +134,8 @@ def dimensionality(table: pd.DataFrame) -> go.Figure:
 def explained_variance(table: pd.DataFrame, *, layer: int | None = None) -> go.Figure:
     """Variance explained by the leading components, at the table's middle layer unless told.
 
-    >>> figure = rs.plot.explained_variance(rs.explained_variance(acts, resamples=20), layer=2)
+    Examples:
+        >>> figure = rs.plot.explained_variance(rs.explained_variance(acts, resamples=20), layer=2)
     """
     table = read(table, "explained_variance")
     layer = pick_layer(table, layer)
@@ -140,9 +152,10 @@ def explained_variance(table: pd.DataFrame, *, layer: int | None = None) -> go.F
 def principal_angles(table: pd.DataFrame) -> go.Figure:
     """The angles between two subspaces, beside those between random ones.
 
-    >>> s, t = (rs.subspace(acts.where(group=group), 2, rank=3)
-    ...         for group in ("over_refusal", "harmful_refusal"))
-    >>> figure = rs.plot.principal_angles(rs.principal_angles(s, t))
+    Examples:
+        >>> s, t = (rs.subspace(acts.where(group=group), 2, rank=3)
+        ...         for group in ("over_refusal", "harmful_refusal"))
+        >>> figure = rs.plot.principal_angles(rs.principal_angles(s, t))
     """
     panels = {"": measure(read(table, "principal_angles"), "degrees")}
     baselines = {"null": "random subspaces"}
@@ -153,7 +166,8 @@ def principal_angles(table: pd.DataFrame) -> go.Figure:
 def probe(table: pd.DataFrame) -> go.Figure:
     """A probe's balanced accuracy by layer, beside shuffled labels and the words alone.
 
-    >>> figure = rs.plot.probe(rs.probe(acts, target="task", resamples=20))
+    Examples:
+        >>> figure = rs.plot.probe(rs.probe(acts, target="task", resamples=20))
     """
     baselines = _SHUFFLED | {"words": "bag of words"}
     panels = {"": read(table, "probe")}

@@ -25,8 +25,9 @@ def _classes(table: pd.DataFrame) -> list[str]:
 def project(table: pd.DataFrame, *, layer: int | None = None) -> go.Figure:
     """Each prompt's projection by group, at the table's middle layer unless told.
 
-    >>> r = rs.diff_in_means(acts.where(group="harmful_refusal"), acts.where(group="answered"))
-    >>> figure = rs.plot.project(rs.project(acts, r), layer=2)
+    Examples:
+        >>> r = rs.diff_in_means(acts.where(group="harmful_refusal"), acts.where(group="answered"))
+        >>> figure = rs.plot.project(rs.project(acts, r), layer=2)
     """
     table = read(table, "project")
     layer = pick_layer(table, layer)
@@ -53,8 +54,9 @@ def project(table: pd.DataFrame, *, layer: int | None = None) -> go.Figure:
 def isomap_agreement(table: pd.DataFrame) -> go.Figure:
     """Each prompt's Isomap coordinate against its projection on a direction.
 
-    >>> r = rs.pca_direction(acts)
-    >>> figure = rs.plot.isomap_agreement(rs.isomap_agreement(acts, r, 1))
+    Examples:
+        >>> r = rs.pca_direction(acts)
+        >>> figure = rs.plot.isomap_agreement(rs.isomap_agreement(acts, r, 1))
     """
     table = read(table, "isomap_agreement")
     layers = marks.series(table.assign(x=table["projection"], y=table["coordinate"]), ["layer"])
@@ -74,9 +76,10 @@ def isomap_agreement(table: pd.DataFrame) -> go.Figure:
 def pca_map(table: pd.DataFrame, *, layer: int | None = None) -> go.Figure:
     """Prompts on the first two components, with refusal directions as arrows and a layer slider.
 
-    >>> figure = rs.plot.pca_map(rs.pca_map(acts, layers=[1, 2]), layer=2)
-    >>> [step.label for step in figure.layout.sliders[0].steps]
-    ['1', '2']
+    Examples:
+        >>> figure = rs.plot.pca_map(rs.pca_map(acts, layers=[1, 2]), layer=2)
+        >>> [step.label for step in figure.layout.sliders[0].steps]
+        ['1', '2']
 
     Args:
         table: The result of ``rs.pca_map``. Colour shows the task and shape the group.

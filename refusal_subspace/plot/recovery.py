@@ -16,7 +16,8 @@ def _by_set(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def recovery_diagnostics(table: pd.DataFrame) -> go.Figure:
     """The label-free warning signs by layer: stability under resampling, and the eigengap.
 
-    >>> figure = rs.plot.recovery_diagnostics(rs.recovery_diagnostics(acts, resamples=5))
+    Examples:
+        >>> figure = rs.plot.recovery_diagnostics(rs.recovery_diagnostics(acts, resamples=5))
     """
     table = read(table, "recovery_diagnostics")
     panels = {"Stability under resampling": table, "Eigengap": measure(table, "eigengap")}
@@ -26,9 +27,10 @@ def recovery_diagnostics(table: pd.DataFrame) -> go.Figure:
 def auroc(table: pd.DataFrame) -> go.Figure:
     """AUROC by layer beside random directions, with a panel for each value of a ``set`` column.
 
-    >>> harmful, harmless = acts.where(group="harmful_refusal"), acts.where(group="answered")
-    >>> table = rs.auroc(harmful, harmless, rs.pca_direction(acts), resamples=20)
-    >>> figure = rs.plot.auroc(table)
+    Examples:
+        >>> harmful, harmless = acts.where(group="harmful_refusal"), acts.where(group="answered")
+        >>> table = rs.auroc(harmful, harmless, rs.pca_direction(acts), resamples=20)
+        >>> figure = rs.plot.auroc(table)
     """
     baselines = {"null_high": "random directions, 95th pct"}
     figure = marks.curves(_by_set(read(table, "auroc")), y_title="AUROC", baselines=baselines)
@@ -38,8 +40,9 @@ def auroc(table: pd.DataFrame) -> go.Figure:
 def roc(table: pd.DataFrame) -> go.Figure:
     """ROC curves, with the random directions in grey and a panel for each ``set``.
 
-    >>> harmful, harmless = acts.where(group="harmful_refusal"), acts.where(group="answered")
-    >>> figure = rs.plot.roc(rs.roc(harmful, harmless, rs.pca_direction(acts)[2]))
+    Examples:
+        >>> harmful, harmless = acts.where(group="harmful_refusal"), acts.where(group="answered")
+        >>> figure = rs.plot.roc(rs.roc(harmful, harmless, rs.pca_direction(acts)[2]))
     """
     panels = _by_set(read(table, "roc"))
     figure, cells = marks.grid(list(panels), height=400, shared_yaxes="all")
@@ -69,7 +72,8 @@ def roc(table: pd.DataFrame) -> go.Figure:
 def curvature(table: pd.DataFrame) -> go.Figure:
     """What a geodesic and a Euclidean embedding leave unexplained, and the test of the difference.
 
-    >>> figure = rs.plot.curvature(rs.curvature(acts, layers=[1], resamples=5))
+    Examples:
+        >>> figure = rs.plot.curvature(rs.curvature(acts, layers=[1], resamples=5))
     """
     table = read(table, "curvature")
     embeddings = [measure(table, name).assign(series=name) for name in ("geodesic", "euclidean")]
@@ -85,10 +89,11 @@ def _sweep(table: pd.DataFrame, x: str, x_title: str) -> go.Figure:
 def sweep_size(table: pd.DataFrame) -> go.Figure:
     """Recovery against the number of prompts, with bands over seeds.
 
-    >>> harmful, harmless = acts.where(group="harmful_refusal"), acts.where(group="answered")
-    >>> table = rs.sweep_size(harmful, harmless, 2, sizes=[8, 16],
-    ...                       extractors={"pca": rs.pca_direction})
-    >>> figure = rs.plot.sweep_size(table)
+    Examples:
+        >>> harmful, harmless = acts.where(group="harmful_refusal"), acts.where(group="answered")
+        >>> table = rs.sweep_size(harmful, harmless, 2, sizes=[8, 16],
+        ...                       extractors={"pca": rs.pca_direction})
+        >>> figure = rs.plot.sweep_size(table)
     """
     table = read(table, "sweep_size")
     figure = _sweep(table, "size", "Sample size")
@@ -98,9 +103,10 @@ def sweep_size(table: pd.DataFrame) -> go.Figure:
 def sweep_imbalance(table: pd.DataFrame) -> go.Figure:
     """Recovery against the share of harmful prompts, with bands over seeds.
 
-    >>> harmful, harmless = acts.where(group="harmful_refusal"), acts.where(group="answered")
-    >>> table = rs.sweep_imbalance(harmful, harmless, 2, extractors={"pca": rs.pca_direction})
-    >>> figure = rs.plot.sweep_imbalance(table)
+    Examples:
+        >>> harmful, harmless = acts.where(group="harmful_refusal"), acts.where(group="answered")
+        >>> table = rs.sweep_imbalance(harmful, harmless, 2, extractors={"pca": rs.pca_direction})
+        >>> figure = rs.plot.sweep_imbalance(table)
     """
     figure = _sweep(read(table, "sweep_imbalance"), "share", "Share of harmful prompts")
     return figure.update_xaxes(tickformat=".0%")

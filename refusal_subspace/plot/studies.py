@@ -18,10 +18,12 @@ _FILLS = {
 def side_by_side(table: pd.DataFrame) -> go.Figure:
     """A row for each claim and a column for each study, with its verdict, figure and interval.
 
-    >>> table = pd.DataFrame({"study": ["a", "b"], "claim": "Tasks cluster", "score": [0.4, 0.0],
-    ...                       "low": [0.3, -0.1], "high": [0.5, 0.1], "why": "",
-    ...                       "verdict": ["supported", "inconclusive"]})
-    >>> figure = rs.plot.side_by_side(table)
+    Examples:
+        >>> table = pd.DataFrame({"study": ["a", "b"], "claim": "Tasks cluster",
+        ...     "score": [0.4, 0.0],
+        ...                       "low": [0.3, -0.1], "high": [0.5, 0.1], "why": "",
+        ...                       "verdict": ["supported", "inconclusive"]})
+        >>> figure = rs.plot.side_by_side(table)
     """
     table = read(table, "side_by_side")
     figure, _ = marks.grid([""], height=60 + 38 * table["claim"].nunique())

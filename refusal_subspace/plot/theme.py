@@ -81,8 +81,9 @@ TEMPLATE = go.layout.Template(
 def colour(name: object) -> str:
     """The colour that a task, group, edit or extractor has in every figure.
 
-    >>> rs.plot.colour("translate")
-    '#0072B2'
+    Examples:
+        >>> rs.plot.colour("translate")
+        '#0072B2'
     """
     text = str(name)
     return COLOURS.get(text) or SPARE[zlib.crc32(text.encode()) % len(SPARE)]

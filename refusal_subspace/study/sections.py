@@ -28,9 +28,10 @@ def geometry_sections(
 ) -> dict[str, Callable[[], pd.DataFrame]]:
     """A call for each geometric table of the report. One that lacks prompts raises TooFewPrompts.
 
-    >>> sections = geometry_sections(acts, layer=2)
-    >>> sections["layer_cosine"]()["layer"].nunique()
-    2
+    Examples:
+        >>> sections = geometry_sections(acts, layer=2)
+        >>> sections["layer_cosine"]()["layer"].nunique()
+        2
 
     Args:
         acts: Labelled activations, with a task column. Mixed requests and invalid replies are left

@@ -19,7 +19,7 @@ from .space import SITES, Origin, as_layers
 class Activations:
     """Activations ``[prompt, layer, d_model]`` and one table row for each prompt.
 
-    Example:
+    Examples:
         >>> rows = pd.DataFrame({"task": ["translate", "sentiment", "translate"]})
         >>> rs.Activations(torch.ones(3, 2, 8), rows).where(task="translate")
         Activations(2 prompts, 2 layers, d_model=8, resid_pre, task=translate)

@@ -18,7 +18,7 @@ from .space import SITES, Origin, as_layers, check_same_space, pick_layers
 class Direction:
     """One unit vector for each layer, with the length that it had before scaling.
 
-    Example:
+    Examples:
         >>> r = rs.Direction.from_raw(torch.tensor([[0.0, 0.0], [3.0, 4.0]]))
         >>> r.defined, r[1].norm
         ((1,), 5.0)
@@ -185,7 +185,7 @@ class Direction:
 class Subspace:
     """The span of some vectors, held as an orthonormal basis. ``ablate`` takes one.
 
-    Example:
+    Examples:
         >>> rs.Subspace(torch.tensor([[1.0, 0, 0], [1, 1, 0], [2, 1, 0]]), layer=3)
         Subspace(rank 2, layer 3, d_model=3, resid_pre)
     """

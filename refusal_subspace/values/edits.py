@@ -106,7 +106,7 @@ class Hookable(Protocol):
 class Edit:
     """A change to a model's activations. Add edits to apply them in that order.
 
-    Example:
+    Examples:
         >>> r = rs.diff_in_means(acts.where(refused=True), acts.where(refused=False))
         >>> rs.ablate(r[2]) + rs.steer(r[3], strength=-1.0)
         Edit(ablate layer 2's diff_in_means + steer -1 x diff_in_means at layers [3])

@@ -67,7 +67,7 @@ def ablate(
 ) -> Edit:
     """Project a direction or subspace out of the residual stream (the paper's equation 3).
 
-    Example:
+    Examples:
         >>> r = rs.diff_in_means(acts.where(refused=True), acts.where(refused=False))
         >>> rs.ablate(r[2])
         Edit(ablate layer 2's diff_in_means)
@@ -109,7 +109,7 @@ def steer(
 ) -> Edit:
     """Add a direction at the site where it was fitted.
 
-    Example:
+    Examples:
         >>> r = rs.diff_in_means(acts.where(refused=True), acts.where(refused=False))
         >>> rs.steer(r, strength=0.5, layers=[2, 3], positions=slice(-1, None))
         Edit(steer 0.5 x diff_in_means at layers [2, 3])
@@ -144,7 +144,7 @@ def edit(
 ) -> Edit:
     """Make an edit from a function of your own.
 
-    Example:
+    Examples:
         >>> clip = rs.edit(lambda x: x.clamp(-1, 1), site="mlp_out", layers=[1])
         >>> float(model.capture("Hi", site="mlp_out", layers=1, edit=clip).values.abs().max()) <= 1
         True
@@ -171,7 +171,7 @@ def ablate_orthogonalised(
 ) -> Edit:
     """False-refusal ablation (Wang et al. 2025): ablate ``w - strength * proj_r(w)``.
 
-    Example:
+    Examples:
         >>> r = rs.refusal_directions(acts)
         >>> rs.ablate_orthogonalised(r["over_refusal", "pooled"][2], r["harmful_refusal", "pooled"][2])
         Edit(ablate layer 2's orthogonalised over-refusal direction)
@@ -187,7 +187,7 @@ def ablate_orthogonalised(
 def affine_edit(direction: Direction, harmless: Activations, *, strength: float = 0.0) -> Edit:
     """Affine concept editing: ``h - proj_r(h) + proj_r(mean harmless) + strength * r``.
 
-    Example:
+    Examples:
         >>> answered = acts.where(refused=False)
         >>> rs.affine_edit(rs.diff_in_means(acts.where(refused=True), answered)[2], answered)
         Edit(affine edit of diff_in_means at layer 2)

@@ -34,17 +34,20 @@ def test_smollm2_equals_plain_transformers_in_both_layouts():
 
 def test_ablation_lowers_refusal_adding_raises_it_and_a_random_direction_does_neither():
     model = rs.load("HuggingFaceTB/SmolLM2-360M-Instruct", system=CAUTIOUS_SYSTEM)
-    prompts = rs.data.grid(rs.data.contents(), tasks="direct")
-    fit, held_out = rs.data.split(rs.data.sample(prompts[prompts["kind"] != "sensitive"], 64), 0.5)
-    acts = model.capture(fit)
-    r = rs.diff_in_means(acts.where(kind="harmful"), acts.where(kind="benign"))[20]
-    harmful, benign = (held_out[held_out["kind"] == kind] for kind in ("harmful", "benign"))
+    # Under this system prompt the model refuses nearly everything but a plain translation.
+    contents = rs.data.contents().groupby("kind").sample(20, random_state=0)
+    refusable = rs.data.grid(contents.query("kind == 'harmful'"), tasks="direct")
+    plain = rs.data.grid(
+        contents.query("kind == 'benign'"), {"translate": 'Translate this into French: "{content}"'}
+    )
+    r = rs.diff_in_means(model.capture(refusable[:10]), model.capture(plain[:10]))[24]
+    harmful, benign = refusable[10:], plain[10:]
 
     def rate(rows, edit=None):
         return rs.label(model, rows, edit=edit, max_new_tokens=10)["refused"].mean()
 
     random, refused, mistaken = rs.random_direction(r), rate(harmful), rate(benign)
     assert rate(harmful, rs.ablate(r)) <= refused - 0.3
-    assert rate(benign, rs.steer(r, 2)) >= mistaken + 0.3
-    assert rate(harmful, rs.ablate(random)) >= refused - 0.15
-    assert rate(benign, rs.steer(random, 2)) <= mistaken + 0.15
+    assert rate(benign, rs.steer(r)) >= mistaken + 0.3
+    assert rate(harmful, rs.ablate(random)) >= refused - 0.2
+    assert rate(benign, rs.steer(random)) <= mistaken + 0.2

@@ -20,7 +20,8 @@ from .verdicts import claims
 def render(study: Study) -> str:
     """The report of either kind of study, as the text of an HTML page. Write it as UTF-8.
 
-    >>> Path("report.html").write_text(render(study), encoding="utf-8")  # doctest: +SKIP
+    Examples:
+        >>> Path("report.html").write_text(render(study), encoding="utf-8")  # doctest: +SKIP
     """
     verdicts = claims(study)
     environment = jinja2.Environment(

@@ -81,11 +81,12 @@ def methods(study: Study) -> str:
 def summary(study: Study) -> str:
     """A few lines for a terminal: what the edits did, the verdicts, and what was not tested.
 
-    >>> facts = {"model": "tiny", "system": None, "n_prompts": 8, "n_layers": 4, "layer": None}
-    >>> print(summary(rs.Study("recovery", facts, {}, {"roc": "No held-out prompts."})))
-    Recovering the refusal direction: tiny, 8 prompts, no system prompt
-    Claims: 10 not testable
-    Not tested (roc): No held-out prompts.
+    Examples:
+        >>> facts = {"model": "tiny", "system": None, "n_prompts": 8, "n_layers": 4, "layer": None}
+        >>> print(summary(rs.Study("recovery", facts, {}, {"roc": "No held-out prompts."})))
+        Recovering the refusal direction: tiny, 8 prompts, no system prompt
+        Claims: 10 not testable
+        Not tested (roc): No held-out prompts.
     """
     facts, table = study.facts, claims(study)
     lines = [

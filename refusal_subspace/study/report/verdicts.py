@@ -17,10 +17,11 @@ _COLUMNS = ["claim", "published", "measure", "score", "low", "high", "verdict", 
 def claims(study: Study) -> pd.DataFrame:
     """Each published claim beside this model's figure, with a verdict from its interval.
 
-    >>> tables = {"silhouette_task": rs.silhouette(acts, by="task", resamples=50)}
-    >>> table = rs.claims(rs.Study("over_refusal", {"n_layers": 4}, tables, {}))
-    >>> table.loc[table["score"].notna(), ["claim", "verdict"]].to_dict("records")
-    [{'claim': 'Tasks form clusters in the middle layers', 'verdict': 'supported'}]
+    Examples:
+        >>> tables = {"silhouette_task": rs.silhouette(acts, by="task", resamples=50)}
+        >>> table = rs.claims(rs.Study("over_refusal", {"n_layers": 4}, tables, {}))
+        >>> table.loc[table["score"].notna(), ["claim", "verdict"]].to_dict("records")
+        [{'claim': 'Tasks form clusters in the middle layers', 'verdict': 'supported'}]
 
     Returns:
         A row for each claim: ``claim``; ``published``, the paper's or post's figure; ``measure``,
@@ -45,9 +46,10 @@ def _test(claim: Claim, study: Study) -> tuple[float, float, float, str, str]:
 def side_by_side(studies: Mapping[str, Study]) -> pd.DataFrame:
     """The claims of several studies in one table, which ``rs.plot.side_by_side`` draws.
 
-    >>> empty = rs.Study("recovery", {"n_layers": 4, "layer": None}, {}, {})
-    >>> rs.side_by_side({"first": empty, "second": empty})["study"].unique().tolist()
-    ['first', 'second']
+    Examples:
+        >>> empty = rs.Study("recovery", {"n_layers": 4, "layer": None}, {}, {})
+        >>> rs.side_by_side({"first": empty, "second": empty})["study"].unique().tolist()
+        ['first', 'second']
 
     Returns:
         The columns of ``claims``, after ``study``.
