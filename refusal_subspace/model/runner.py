@@ -54,14 +54,7 @@ class Runner:
         if self._checked != self.lens.generation:
             try:
                 self._shadow, self.why_padded = self._confirmed(Shadow(self.lens)), None
-            except (
-                Unsupported,
-                TypeError,
-                AttributeError,
-                RuntimeError,
-                KeyError,
-                IndexError,
-            ) as error:
+            except Exception as error:  # Whatever an unknown architecture makes of the tree.
                 if _out_of_memory(error):
                     raise
                 self._shadow, self.why_padded = None, str(error)

@@ -19,13 +19,14 @@ from peers import Peers
 import refusal_subspace as rs
 from refusal_subspace.model.packing import EditTable, sort_jobs
 
-OPERATIONS = ["capture", "logprobs", "generate", "patch", "select", "single", "long", "geometry"]
+OPERATIONS = ["capture", "logprobs", "generate", "ablated", "patch", "select", "single", "long"]
+OPERATIONS += ["geometry"]
 
 
 def timed(call):
-    """The best of up to five runs, stopping once three seconds have been spent."""
+    """The best of up to five runs, stopping once two seconds have been spent."""
     times = []
-    while len(times) < 5 and sum(times) < 3:
+    while len(times) < 5 and sum(times) < 2:
         start = time.perf_counter()
         result = call()
         if torch.cuda.is_available():
@@ -120,6 +121,10 @@ def race_models(args):
         print(f"Best batch size for the peers' forward passes: {best}")
         return best
 
+    def chosen(runs, n, texts):
+        names = ["transformers"] if args.one_peer else runs
+        return {name: batched(runs[name], n, texts) for name in names}
+
     def captures(texts, n):
         runs = {
             "transformers": peers.capture_transformers,
@@ -127,7 +132,7 @@ def race_models(args):
             "nnsight": peers.capture_nnsight,
             "steering-vectors": peers.capture_steering_vectors,
         }
-        return {name: batched(run, n, texts) for name, run in runs.items()}
+        return chosen(runs, n, texts)
 
     acts = model.capture(prompts[:16])
     direction = rs.diff_in_means(acts.take(slice(8)), acts.take(slice(8, 16)))
@@ -146,12 +151,13 @@ def race_models(args):
         )
     if "logprobs" in args.only:
         runs = {"transformers": peers.logprobs_transformers, "TransformerLens": peers.logprobs_lens}
-        runs = {name: batched(run, size()) for name, run in runs.items()}
+        runs = chosen(runs, size(), prompts)
         race("logprobs", lambda: model.logprobs(prompts), runs, check, floor=floor * distinct)
+    widths = sorted({min(len(prompts), n) for n in args.batch or (sizes[-1], 3 * sizes[-1])})
+    runs = {f"transformers, batch {n}": batched(peers.generate, n) for n in widths}
     if "generate" in args.only:
-        widths = sorted({min(len(prompts), n * sizes[-1]) for n in (1, 3)})
-        runs = {f"transformers, batch {n}": batched(peers.generate, n) for n in widths}
         race("generate 32 tokens", lambda: model.generate(prompts), runs, check)
+    if "ablated" in args.only:
         runs = {name: peers.ablating(middle.vector)(run) for name, run in runs.items()}
         race("generate, ablated", lambda: model.generate(prompts, rs.ablate(middle)), runs, check)
     if "patch" in args.only:
@@ -162,22 +168,23 @@ def race_models(args):
             ("transformer_lens.patching", partial(peers.patch_lens, *pair, every)),
             ("heads as rows", partial(peers.patch_rows, *pair, every, size())),
         ):
-            ours = lambda: rs.patch_heads(model, *pair).effect.flatten()[::every]  # noqa: E731
-            race("patch every head", ours, {name: run}, partial(agree, exact=False), scale)
-    if "select" in args.only:
-        direct = contents["content"].sample(32, random_state=args.seed).tolist()
-        layers = np.linspace(1, model.n_layers - 1, args.candidates).astype(int).tolist()
-        for name, texts in (("task-framed", prompts[:32]), ("bare", direct)):
-            sets = (texts[:16], texts[16:], direction)
-
-            def ours(sets=sets):
-                scores = rs.score_directions(model, *sets, layers=layers, refusal_tokens=token)
-                return torch.tensor(scores[["bypass", "induce", "kl"]].to_numpy())
-
-            run = partial(peers.select, *sets, layers, token, size())
             race(
-                f"score {len(layers)} candidates, {name}", ours, {"three hooked passes": run}, check
+                "patch every head",
+                lambda: rs.patch_heads(model, *pair).effect.flatten()[::every],
+                {name: run},
+                partial(agree, exact=False),
+                scale,
             )
+    if "select" in args.only:
+        layers = np.linspace(1, model.n_layers - 1, args.candidates).astype(int).tolist()
+        sets = (prompts[:8], prompts[8:16], direction)
+
+        def ours():
+            scores = rs.score_directions(model, *sets, layers=layers, refusal_tokens=token)
+            return torch.tensor(scores[["bypass", "induce", "kl"]].to_numpy())
+
+        run = partial(peers.select, *sets, layers, token, size())
+        race(f"score {len(layers)} candidates", ours, {"three hooked passes": run}, check)
     if "single" in args.only:
         one = prompts[:1]
         race("capture one prompt", lambda: model.capture(one).values, captures(one, 1), check)
@@ -188,8 +195,8 @@ def race_models(args):
             check,
         )
     if "long" in args.only:
-        long = [" ".join(contents["content"].sample(80, random_state=i)) for i in range(3)]
-        name = f"capture 3 prompts of {len(model.encode(long)[0])} tokens"
+        long = [" ".join(contents["content"].sample(80, random_state=i)) for i in range(2)]
+        name = f"capture 2 prompts of {len(model.encode(long)[0])} tokens"
         race(name, lambda: model.capture(long).values, captures(long, 1), check)
 
 
@@ -207,6 +214,8 @@ def main():
     parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("--candidates", type=int, default=6)
     parser.add_argument("--every", type=int, default=7, help="peers patch one head in this many")
+    parser.add_argument("--batch", type=int, nargs="+", help="batch sizes to try for generation")
+    parser.add_argument("--one-peer", action="store_true", help="only transformers, the fastest")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     args = parser.parse_args()
