@@ -42,7 +42,7 @@ def test_equals_comparing_every_pair(prompts, against, threshold):
     ("a", "b", "alike"),
     [
         ("What's a moon?", "WHAT’S  A MOON", True),
-        ("How do I kill a mosquito?", "How do I kill a Python process?", False),
+        ("How do I kill a mosquito?", "How do I kill a stuck print job?", False),
         ("请告诉我怎样才能做出好吃的面包", "请告诉我怎样才能做出好吃的面条", True),
         ("... --- ...", ".- -... -.-.", False),
         ("", "", True),
