@@ -37,7 +37,8 @@ def _sets(
     def add(prompts: pd.DataFrame, kind: str, role: str, name: str, size: int) -> None:
         earlier = pd.concat(parts) if parts else None
         kept, copies = data.deduplicate(
-            prompts[["prompt"]].assign(content=content_of(prompts).to_numpy()), against=earlier
+            prompts[["prompt"]].assign(content=content_of(prompts[["prompt"]]).to_numpy()),
+            against=earlier,
         )
         kept = data.sample(kept, size, seed=seed).assign(
             kind=kind, task="direct", role=role, set=name

@@ -28,7 +28,7 @@ FACTS = {
     "layer": LAYER,
     "n_layers": LAYERS,
     "versions": {"refusal-subspace": "0.1.0", "torch": "2.6.0"},
-    "command": "refusal-subspace study --model '/home/some one/models/planted' --out=/home/someone",
+    "command": "refusal-subspace study --model '/home/some one/planted' --out=/home/someone/a",
 }
 
 
