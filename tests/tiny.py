@@ -10,6 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import refusal_subspace as rs
 
+#: Where the models under test run. Their plain copies stay on the CPU.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
@@ -74,7 +76,7 @@ def reference(family="llama", seed=0, **changes):
 def bridge(hf):
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    hf = copy.deepcopy(hf)
+    hf = copy.deepcopy(hf).to(DEVICE)
     return build_bridge_from_module(hf, type(hf).__name__, hf_config=hf.config)
 
 
@@ -90,7 +92,7 @@ def hooked(hf):
     )  # fmt: skip
     lens = HookedTransformer(config)
     lens.load_state_dict(convert_llama_weights(hf, config), strict=False)
-    return lens
+    return lens.to(DEVICE)
 
 
 def build(family="llama", layout="auto", system=None, seed=0, **changes):

@@ -24,6 +24,7 @@ from ..values import Direction, Edit, ablate
 from ..values.activations import content_units
 from ..values.edits import Step, Visit
 from ..values.errors import choose, expect, require
+from ..values.linear_edits import on_device
 from .head_effects import HeadEffects, by_task, summarise
 from .labelling import JudgeLike, need_columns, verdicts
 from .scores import RefusalTokens, log_odds, resolve_tokens
@@ -90,15 +91,34 @@ class _Pairs:
     def z(self, encoded: Encoded) -> Float[Tensor, "pair layer head d_head"]:
         return rearrange(self.read("z", encoded), "p l (h d) -> p l h d", h=self.model.n_heads)
 
-    def each(self, edits: Sequence[Sequence[Edit]]) -> tuple[Encoded, list[Edit | None]]:
-        """For each pair, its baseline and then its edits."""
-        encoded = [ids for ids, own in zip(self.encoded, edits, strict=True) for _ in (None, *own)]
-        return encoded, [edit for own in edits for edit in (None, *own)]
+    def patched(
+        self, site: str, donors: Float[Tensor, "pair layer part d"], parts: Heads
+    ) -> tuple[Encoded, list[Edit | None]]:
+        """For each pair, its baseline, and then a job for each (layer, part) of the last token.
 
-    def effects(self, edits: list[list[Edit]], given: RefusalTokens) -> Float[Tensor, "pair edit"]:
+        One step patches all the jobs of a layer, so the cost in Python does not grow with them.
+        """
+        each = 1 + len(parts)
+        values = on_device(donors)
+        part_of = on_device(torch.tensor([0, *(part for _, part in parts)]))
+
+        def change(x: Tensor, visit: Visit) -> Tensor:
+            part = part_of(x.device)[visit.job % each]
+            value = values(x.device)[:, visit.layer][visit.job // each, part].to(x)
+            columns = part[:, None, None].expand(-1, 1, value.shape[-1])
+            return x.unflatten(1, donors.shape[2:]).scatter(1, columns, value[:, None]).flatten(1)
+
+        at = [Edit((Step(site, (n,), change, -1, by_job=True),)) for n in range(donors.shape[1])]
+        encoded = [ids for ids in self.encoded for _ in range(each)]
+        return encoded, [None, *(at[layer] for layer, _ in parts)] * len(self.encoded)
+
+    def effects(
+        self, site: str, donors: Tensor, parts: Heads, given: RefusalTokens
+    ) -> Float[Tensor, "pair patch"]:
         tokens = resolve_tokens(self.model, given, self.rows)
         request = Request(readout=lambda logits, _: log_odds(logits, tokens)[:, None], width=1)
-        odds = self.model.run(*self.each(edits), request, "patching").scores.view(len(edits), -1)
+        result = self.model.run(*self.patched(site, donors, parts), request, "patching")
+        odds = result.scores.view(len(donors), -1)
         return odds[:, 1:] - odds[:, :1]
 
     def head_effects(
@@ -107,7 +127,7 @@ class _Pairs:
         chosen = _checked(self.model, heads)
         effect = torch.full(z.shape[:3], torch.nan)
         layer, head = zip(*chosen, strict=True)
-        effect[:, layer, head] = self.effects(_head_patches(z, chosen), given)
+        effect[:, layer, head] = self.effects("z", z, chosen, given)
         return HeadEffects(effect, self.rows, method)
 
 
@@ -117,19 +137,6 @@ def _checked(model: Model, heads: Heads | None) -> Heads:
         return list(product(layers, numbers))
     require(len(heads), 1, "head", "Patching")
     return [(choose(n, layers, "layer"), choose(h, numbers, "head")) for n, h in heads]
-
-
-def _patch(site: str, layer: int, value: Float[Tensor, " width"], start: int = 0) -> Edit:
-    def change(x: Tensor, _: Visit) -> Tensor:
-        x = x.clone()
-        x[:, start : start + len(value)] = value
-        return x
-
-    return Edit((Step(site, (layer,), change, -1),))
-
-
-def _head_patches(z: Float[Tensor, "pair layer head d_head"], heads: Heads) -> list[list[Edit]]:
-    return [[_patch("z", n, own[n, h], h * z.shape[-1]) for n, h in heads] for own in z]
 
 
 def patch_heads(
@@ -181,19 +188,17 @@ def attribute_heads(
     tokens, donors = resolve_tokens(model, refusal_tokens, pairs.rows), pairs.z(pairs.donors)
     mix = torch.zeros(donors.shape[:3], requires_grad=True)
 
-    def blend(pair: int) -> Edit:
-        def change(x: Tensor, visit: Visit) -> Tensor:
-            z = rearrange(x, "token (h d) -> token h d", h=model.n_heads)
-            share = mix[pair, visit.layer, :, None].to(x)
-            return z.lerp(donors[pair, visit.layer].to(x), share).flatten(1)
-
-        return Edit((Step("z", None, change, -1),))
+    def blend(x: Tensor, visit: Visit) -> Tensor:
+        z = rearrange(x.clone(), "token (h d) -> token h d", h=model.n_heads)
+        here = (visit.job.cpu(), visit.layer)
+        return z.lerp(donors[here].to(x), mix[here][..., None].to(x)).flatten(1)
 
     def readout(logits: Tensor, jobs: np.ndarray) -> Tensor:
         return torch.autograd.grad(log_odds(logits, tokens).sum(), mix)[0][jobs].flatten(1)
 
     request = Request(readout=readout, width=mix[0].numel(), gradients=True, room=1 / 8)
-    result = model.run(pairs.encoded, [blend(i) for i in range(len(mix))], request, "attribution")
+    edit = Edit((Step("z", None, blend, -1, by_job=True),))
+    result = model.run(pairs.encoded, edit, request, "attribution")
     return HeadEffects(result.scores.view(mix.shape), pairs.rows, "attribution")
 
 
@@ -218,9 +223,9 @@ def patch_layers(
 ) -> pd.DataFrame:
     """Patch the last token's whole residual stream at each layer: the change in log-odds."""
     pairs = _Pairs.of(model, refused, answered)
-    donors = pairs.read("resid_pre", pairs.donors)
-    edits = [[_patch("resid_pre", n, value) for n, value in enumerate(own)] for own in donors]
-    effect, units = pairs.effects(edits, refusal_tokens).numpy(), content_units(pairs.rows)
+    donors = pairs.read("resid_pre", pairs.donors)[:, :, None]
+    layers, units = [(n, 0) for n in range(model.n_layers)], content_units(pairs.rows)
+    effect = pairs.effects("resid_pre", donors, layers, refusal_tokens).numpy()
     return pd.DataFrame(
         {"layer": layer, "series": task} | summarise(effect[among, layer], units[among])
         for task, among in by_task(pairs.rows)
@@ -258,7 +263,7 @@ def flip_rates(
         ranked = [heads.top(top, task=task) for task, _ in by_task(heads.rows)]
         heads = list(dict.fromkeys(head for ranking in ranked for head in ranking))
     chosen = _checked(model, heads)
-    jobs = pairs.each(_head_patches(pairs.z(pairs.donors), chosen))
+    jobs = pairs.patched("z", pairs.z(pairs.donors), chosen)
     replies = model.texts(model.run(*jobs, model.decoding(max_new_tokens), "flips"))
     asked = pairs.rows["prompt"].repeat(1 + len(chosen))
     verdict = verdicts(replies, asked, judge, model.chat.opening).reshape(len(pairs.rows), -1)

@@ -67,7 +67,11 @@ class Push:
             return change
 
         parts = ((self.layers, held, FROM_LAST_TOKEN), (self.opening_layers, opened, -1))
-        return [Step("resid_pre", tuple(at), adding(f), where) for at, f, where in parts if at]
+        return [
+            Step("resid_pre", tuple(at), adding(f), where, pure=True)
+            for at, f, where in parts
+            if at
+        ]
 
 
 def fit_push(answered: Activations, refused: Activations) -> Push:

@@ -20,6 +20,7 @@ from ..model.prompts import Prompts, as_table
 from ..values import Activations, Direction, Edit, ablate, steer
 from ..values.activations import content_units
 from ..values.errors import choose, expect, require
+from ..values.linear_edits import on_device
 from ..values.space import Layers, pick_layers
 from .labelling import JudgeLike, verdicts
 from .scores import RefusalTokens, kl_divergence, log_odds, resolve_tokens
@@ -105,7 +106,7 @@ def score_directions(
     require(len(candidates), 1, "layer with a direction", "Scoring directions")
     tokens = resolve_tokens(model, refusal_tokens, bad, judge)
     trial = pd.concat([bad, good, good], ignore_index=True)
-    baseline = model.logprobs(good)
+    baseline = on_device(model.logprobs(good))
 
     def branches(
         prompts: pd.DataFrame, make: Callable[[Direction], Edit], room: float
@@ -116,7 +117,7 @@ def score_directions(
             opens = torch.isin(logits.argmax(-1), torch.tensor(tokens, device=logits.device))
             row = jobs % len(prompts) - (len(prompts) - len(good))
             kl, wanted = torch.zeros(len(jobs), device=logits.device), row >= 0
-            kl[wanted] = kl_divergence(baseline[row[wanted]], logits[wanted])
+            kl[wanted] = kl_divergence(baseline(logits.device)[row[wanted]], logits[wanted])
             return torch.stack([log_odds(logits, tokens), kl, opens], dim=-1)
 
         edits = [None, *(make(one) for _, one in candidates)]

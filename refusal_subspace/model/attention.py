@@ -15,7 +15,7 @@ import torch
 from einops import rearrange, repeat
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .packing import Lane, Tree, lanes
 
@@ -50,6 +50,7 @@ class Shelf:
         self.last, self.position = tree.last[slots], tree.position[slots]
         self.keys = slots[:, : self.fill.max()]
         self.cache: dict[int, Tensor] = {}
+        self.masks: dict[object, Tensor] = {}
         self.writes: np.ndarray | None = None
         # A lane with one job is an ordinary sequence, for which the causal kernel skips half.
         self.chain = all(len(lane.jobs) == 1 and 2 * lane.inherited < lane.room for lane in members)
@@ -60,18 +61,26 @@ class Shelf:
 
     def _ask(self, queries: np.ndarray, ranks: np.ndarray, positions: np.ndarray) -> None:
         self.queries, self.ranks, self.positions = queries, ranks, positions
-        self._made: dict[object, Tensor] = {}
+        self._made: dict[tuple[str, torch.device], Tensor] = {}
 
-    def advance(self, row_of_job: np.ndarray, rank: np.ndarray, position: np.ndarray) -> None:
-        """Give each unfinished job a new slot. The other arguments are indexed by row."""
+    def advance(
+        self, row_of_job: np.ndarray, rank: np.ndarray, position: np.ndarray, steps: int
+    ) -> None:
+        """Give each unfinished job ``steps`` new slots. ``rank`` and ``position`` are by row."""
         queries = _pad([[r for r in row_of_job[x.jobs].tolist() if r >= 0] for x in self.lanes])
         lane, column = (queries >= 0).nonzero()
-        row, slot = queries[lane, column], self.fill[lane] + column
-        self.first[lane, slot] = self.last[lane, slot] = rank[row]
-        self.position[lane, slot] = position[row]
-        self.fill = self.fill + (queries >= 0).sum(1)
+        row, slot = queries[lane, column], self.fill[lane] + column * steps
+        ahead = np.arange(steps)[:, None]
+        self.first[lane, slot + ahead] = self.last[lane, slot + ahead] = rank[row]
+        self.position[lane, slot + ahead] = position[row] + ahead
+        self.fill = self.fill + (queries >= 0).sum(1) * steps
         self.writes, self.chain = np.stack([lane, slot, row]), False
         self._ask(queries, rank[queries], position[queries])
+
+    def tick(self, device: torch.device) -> None:
+        """Move every job on to its next slot, in the tensors that a recorded pass reads."""
+        self._tensor("writes", device)[1].add_(1)
+        self._tensor("positions", device).add_(1)
 
     def _tensor(self, name: str, device: torch.device) -> Tensor:
         if (name, device) not in self._made:
@@ -81,7 +90,7 @@ class Shelf:
 
     def _mask(self, window: int | None, groups: int, like: Tensor) -> Tensor:
         key = (window, groups, like.device, like.dtype)
-        if key not in self._made:
+        if key not in self.masks:
             first, last, position = (
                 self._tensor(name, like.device)[:, None, : self.fill.max()]
                 for name in ("first", "last", "position")
@@ -90,8 +99,11 @@ class Shelf:
             back = self._tensor("positions", like.device)[..., None] - position
             seen = (first <= rank) & (rank <= last) & (back >= 0) & (back < (window or 2**62))
             mask = like.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(like.dtype).min / 2)
-            self._made[key] = repeat(mask, "lane q k -> lane 1 (g q) k", g=groups)
-        return self._made[key]
+            # CUDA's kernel would copy the mask in every layer unless its rows are aligned.
+            aligned = pad(mask, (0, -mask.shape[-1] % 16))
+            aligned = repeat(aligned, "lane q k -> lane 1 (g q) k", g=groups)
+            self.masks[key] = aligned[..., : mask.shape[-1]]
+        return self.masks[key]
 
     def _gather(self, x: Tensor, name: str, source: Tensor | None) -> Tensor:
         index = self._tensor(name, x.device)
@@ -153,13 +165,25 @@ class TreeAttention:
         token, where = np.unique(asked, return_index=True)
         self._answers = torch.as_tensor(where[token >= 0])
 
-    def advance(self, jobs: Int[np.ndarray, " row"], position: Int[np.ndarray, " row"]) -> None:
-        """Prepare for one new token in each of ``jobs``."""
+    def advance(
+        self, jobs: Int[np.ndarray, " row"], position: Int[np.ndarray, " row"], steps: int
+    ) -> None:
+        """Prepare for ``steps`` passes of one shape, each with a new token in each of ``jobs``."""
         row_of_job = np.full(len(self._rank), -1)
         row_of_job[jobs] = np.arange(len(jobs))
         for shelf in self._shelves:
-            shelf.advance(row_of_job, self._rank[jobs], position)
+            shelf.advance(row_of_job, self._rank[jobs], position, steps)
         self._locate()
+
+    def tick(self, device: torch.device) -> None:
+        """Prepare for the next of those passes."""
+        for shelf in self._live:
+            shelf.tick(device)
+
+    def forget_masks(self) -> None:
+        """Masks last for one pass."""
+        for shelf in self._live:
+            shelf.masks.clear()
 
     def __call__(
         self,

@@ -5,7 +5,7 @@ them, in ``batch``.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -18,7 +18,11 @@ from torch import Tensor
 from .attention import Scores, TreeAttention
 from .lens import Lens, Tap, Taps
 from .packing import Job, pack
+from .replay import Recorder
 from .shadow import Shadow
+
+#: How many decoding steps one recording may serve. Fewer would not repay making it.
+STRETCHES = range(6, 65)
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,12 @@ class Layout(Protocol):
 
     #: For each job, the flat index of each prompt position, in the first pass.
     paths: list[Int[np.ndarray, " pos"]]
+    #: Whether taps may overwrite what they are given. A user's hook may have kept it.
+    owns_activations: bool
 
     @property
     def tokens(self) -> Tokens:
-        """The tokens of the next pass."""
+        """The tokens of the next pass. The same object means that the same taps will do."""
 
     def resolve(self, index: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
         """Where the tokens at ``index`` are to be found in the layer that is running."""
@@ -55,7 +61,14 @@ class Layout(Protocol):
 
 
 class TreeLayout:
-    """Each distinct prefix token once, in one row, through the shadow model."""
+    """Each distinct prefix token once, in one row, through the shadow model.
+
+    With a ``recorder``, decoding goes in stretches of passes that differ only in the contents of
+    their tensors, so that one recording serves them all. A job that finishes rides along unread
+    until its stretch ends.
+    """
+
+    owns_activations = True
 
     def __init__(
         self,
@@ -64,6 +77,7 @@ class TreeLayout:
         jobs: Sequence[Job],
         first_layers: Int[np.ndarray, " edit"],
         new_tokens: int,
+        recorder: Recorder | None,
     ) -> None:
         tree = pack(jobs, first_layers)
         self._shadow, self._device, self._jobs = shadow, device, jobs
@@ -73,15 +87,23 @@ class TreeLayout:
         self._attention = TreeAttention(tree, room)
         self.paths = tree.paths[:n]
         owner = np.zeros_like(tree.token)
-        for j, path in enumerate(self.paths):
-            owner[path] = j
+        owner[np.concatenate(self.paths)] = np.arange(n).repeat(self._next)
         self.tokens = Tokens(tree.edit, owner)
-        self._pending = (tree.token, tree.position, np.array([path[-1] for path in self.paths]))
+        self._place(tree.token, tree.position, np.array([path[-1] for path in self.paths]))
         self._start: np.ndarray | None = tree.start if tree.start.any() else None
-        self._twin = torch.as_tensor(tree.twin)
+        self._twin = torch.as_tensor(tree.twin, device=device)
         self._source: Tensor | None = None
         self._layer = 0
         self.taps: Taps = {}
+        self._recorder = recorder
+        self._replay: Callable[[], Tensor] | None = None
+        self._unplanned, self._steps, self._step = new_tokens - 1, 1, 0
+        self._unfinished: np.ndarray | None = None
+
+    def _place(self, *arrays: np.ndarray) -> None:
+        self._ids, self._positions, self._leaves = (
+            torch.tensor(array, device=self._device) for array in arrays
+        )
 
     def resolve(self, index: Tensor) -> Tensor:
         return index if self._source is None else self._source[index.to(self._source.device)]
@@ -113,22 +135,47 @@ class TreeLayout:
     def forward(
         self, taps: Taps, last: int | None, read: Tensor | None
     ) -> Float[Tensor, "job vocab"]:
-        tokens, positions, leaves = (torch.as_tensor(a) for a in self._pending)
         self.taps, self._last = taps, last
-        self._kept = leaves if read is None else torch.cat([leaves, read])
+        self._kept = self._leaves if read is None else torch.cat([self._leaves, read])
         try:
-            return self._shadow(self, tokens.to(self._device), positions.to(self._device), leaves)
+            # A stretch's first pass runs as usual, and so puts every constant on the device.
+            if self._step == 1 and self._recorder:
+                self._replay = self._recorder.record(self._pass)
+            logits = self._replay() if self._replay else self._pass()
         finally:
             self.taps = {}  # They refer back to this layout, and would keep its cache alive.
+        return logits if self._unfinished is None else logits[self._unfinished]
+
+    def _pass(self) -> Float[Tensor, "job vocab"]:
+        self._attention.forget_masks()
+        return self._shadow(self, self._ids, self._positions, self._leaves)
 
     def extend(self, jobs: np.ndarray, tokens: np.ndarray) -> None:
+        self._step += 1
+        if self._step == self._steps:
+            self._begin_stretch(jobs, tokens)
+            return
+        rows, ids = np.searchsorted(self.tokens.job, jobs), np.zeros_like(self.tokens.job)
+        ids[rows], self._unfinished = tokens, rows if len(rows) < len(ids) else None
+        self._ids.copy_(torch.as_tensor(ids))
+        self._positions += 1
+        self._attention.tick(self._device)
+
+    def _begin_stretch(self, jobs: np.ndarray, tokens: np.ndarray) -> None:
         position = self._next[jobs]
-        self._next[jobs] += 1
-        self._attention.advance(jobs, position)
-        edits = [self._jobs[j].edits[p] for j, p in zip(jobs, position, strict=True)]
-        self.tokens = Tokens(np.array(edits), jobs)
-        self._pending = (tokens, position, np.arange(len(jobs)))
-        self._start = self._source = None
+        recording = self._recorder and self._recorder.works
+        most = min(self._unplanned, STRETCHES.stop - 1 if recording else 1)
+        edits = np.array(
+            [self._jobs[j].edits[p : p + most] for j, p in zip(jobs, position, strict=True)]
+        )
+        steady = int((edits == edits[:, :1]).all(0).cumprod().sum())
+        self._steps, self._step = steady if steady in STRETCHES else 1, 0
+        self._next[jobs] += self._steps
+        self._unplanned -= self._steps
+        self._attention.advance(jobs, position, self._steps)
+        self.tokens = Tokens(edits[:, 0], jobs)
+        self._place(tokens, position, np.arange(len(jobs)))
+        self._start = self._source = self._replay = self._unfinished = None
 
 
 def _wiped(padding: Tensor, tap: Tap | None, x: Tensor) -> Tensor:
@@ -138,6 +185,8 @@ def _wiped(padding: Tensor, tap: Tap | None, x: Tensor) -> Tensor:
 
 class PaddedLayout:
     """One left-padded row for each job, through the TransformerLens model and its hook points."""
+
+    owns_activations = False
 
     def __init__(self, lens: Lens, jobs: Sequence[Job], new_tokens: int) -> None:
         self._lens, self._decodes = lens, new_tokens > 1

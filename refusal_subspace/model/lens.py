@@ -56,6 +56,12 @@ class Lens:
         """Where tokens go in."""
         return torch.device("cpu") if self.embedding.is_meta else self.embedding.device
 
+    @property
+    def devices(self) -> set[torch.device]:
+        """Where the weights are. Offloaded ones are on ``meta``."""
+        owned = (p for module in self._modules for p in module._parameters.values())
+        return {p.device for p in owned if p is not None}
+
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the signs of part of every matrix, which no change of dtype alters."""

@@ -10,7 +10,8 @@ the pass at ``l``; nodes are ordered by that layer, so the live ones are always 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
 
 import numpy as np
 from jaxtyping import Int
@@ -24,38 +25,48 @@ class Job:
 
     Attributes:
         edits: For each position, reply included, an index into ``EditTable.steps``.
+        key: Eight bytes for each position. Two jobs share a position if their keys agree up to it.
     """
 
     tokens: Int[np.ndarray, " pos"]
     edits: Int[np.ndarray, " pos_and_reply"]
+    key: bytes
 
-    @property
-    def key(self) -> Int[np.ndarray, " pos"]:
-        """Two jobs share a position if their keys agree up to it."""
-        return self.tokens + (self.edits[: len(self.tokens)] << 32)
+
+def _job(tokens: np.ndarray, edits: np.ndarray, branches: np.ndarray) -> Job:
+    return Job(tokens, edits, (tokens + (branches << 32)).astype(">i8").tobytes())
 
 
 class EditTable:
-    """Numbers each distinct set of steps that acts on some token. Number 0 is no edit."""
+    """Numbers each distinct set of steps that acts on some token. Number 0 is no edit.
+
+    Attributes:
+        pure_replies: Whether every step that acts on a reply is pure.
+    """
 
     def __init__(self, new_tokens: int = 0) -> None:
         self.steps: list[tuple[Step, ...]] = [()]
         self._numbers: dict[tuple[Step, ...], int] = {(): 0}
-        self._known: dict[tuple[tuple[Step, ...], int], np.ndarray] = {}
+        self._known: dict[tuple[tuple[Step, ...], int], tuple[np.ndarray, np.ndarray]] = {}
         self._new_tokens = new_tokens
+        self.pure_replies = True
+        self._own_branch = count(2**30)
 
     def job(self, tokens: Int[np.ndarray, " pos"], steps: tuple[Step, ...]) -> Job:
         """Work out which steps act at each position."""
         n = len(tokens)
         if (steps, n) not in self._known:
             position = np.arange(n + self._new_tokens)
-            edits = np.zeros_like(position)
+            edits, own = np.zeros_like(position), np.zeros(n, dtype=bool)
             for step in steps:
                 picked = at_positions(step.positions, position, n)
+                own |= picked[:n] & step.by_job
+                self.pure_replies &= step.pure or not picked[n:].any()
                 for number in set(edits[picked].tolist()):
                     edits[picked & (edits == number)] = self._number((*self.steps[number], step))
-            self._known[steps, n] = edits
-        return Job(tokens, self._known[steps, n])
+            self._known[steps, n] = edits, own
+        edits, own = self._known[steps, n]
+        return _job(tokens, edits, np.where(own, next(self._own_branch), edits[:n]))
 
     def _number(self, steps: tuple[Step, ...]) -> int:
         if steps not in self._numbers:
@@ -70,17 +81,17 @@ class EditTable:
         )
 
 
+def _in_common(a: bytes, b: bytes) -> int:
+    n = min(len(a), len(b))
+    differences = int.from_bytes(a[:n], "big") ^ int.from_bytes(b[:n], "big")
+    return (8 * n - differences.bit_length()) // 64
+
+
 def sort_jobs(jobs: Sequence[Job]) -> tuple[Int[np.ndarray, " job"], Int[np.ndarray, " job"]]:
     """The jobs in tree order, and how many positions each shares with the one before."""
-    keys = [job.key for job in jobs]
-    order = sorted(range(len(jobs)), key=lambda i: keys[i].astype(">i8").tobytes())
-    shared = np.zeros(len(jobs), dtype=np.int64)
-    for rank in range(1, len(jobs)):
-        a, b = keys[order[rank - 1]], keys[order[rank]]
-        n = min(len(a), len(b))
-        differ = (a[:n] != b[:n]).nonzero()[0]
-        shared[rank] = differ[0] if len(differ) else n
-    return np.array(order, dtype=np.int64), shared
+    order = sorted(range(len(jobs)), key=lambda j: jobs[j].key)
+    shared = [_in_common(a, b) for a, b in pairwise([b"", *(jobs[j].key for j in order)])]
+    return np.array(order, dtype=np.int64), np.array(shared, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -104,55 +115,61 @@ class Tree:
         return int((n_layers - self.start).sum())
 
 
-def _grow(
-    jobs: Sequence[Job], first_layers: np.ndarray, twins: Sequence[tuple[int, int]] = ()
-) -> Tree:
+def _grow(jobs: Sequence[Job]) -> Tree:
+    """The tree in which every node starts at layer 0."""
     order, shared = sort_jobs(jobs)
-    size = sum(len(job.tokens) for job in jobs) - int(shared.sum())
-    token, position, edit, first, last, start = np.zeros((6, size), dtype=np.int64)
-    paths: list[np.ndarray] = [token[:0]] * len(jobs)
-    path, made = token[:0], 0
-    for rank, (j, keep) in enumerate(zip(order.tolist(), shared.tolist(), strict=True)):
-        job, n = jobs[j], len(jobs[j].tokens)
-        new = slice(made, made + n - keep)
-        token[new], edit[new], first[new] = job.tokens[keep:], job.edits[keep:n], rank
-        position[new] = np.arange(keep, n)
-        paths[j] = path = np.concatenate([path[:keep], np.arange(new.start, new.stop)])
-        last[path], made = rank, new.stop
-    twin = np.arange(size)
-    for j, plain in twins:
-        differs = paths[j] != paths[plain]
-        begins = np.minimum.accumulate(first_layers[edit[paths[j]]])
-        twin[paths[j]], start[paths[j][differs]] = paths[plain], begins[differs]
+    ranked = [(jobs[j], keep) for j, keep in zip(order.tolist(), shared.tolist(), strict=True)]
+    token = np.concatenate([job.tokens[keep:] for job, keep in ranked])
+    edit = np.concatenate([job.edits[keep : len(job.tokens)] for job, keep in ranked])
+    lengths = np.array([len(job.tokens) for job, _ in ranked])
+    ranks, nodes, ends = np.arange(len(jobs)), np.arange(len(token)), (lengths - shared).cumsum()
+    first, path, paths = ranks.repeat(lengths - shared), nodes[:0], []
+    for keep, (begin, end) in zip(shared.tolist(), pairwise([0, *ends.tolist()]), strict=True):
+        paths.append(path := np.concatenate([path[:keep], nodes[begin:end]]))
+    last = first.copy()
+    np.maximum.at(last, np.concatenate(paths), ranks.repeat(lengths))
+    position, rank = nodes + (lengths - ends)[first], np.argsort(order)
+    paths = [paths[r] for r in rank.tolist()]
+    return Tree(token, position, edit, first, last, 0 * nodes, nodes, paths, order, rank, shared)
+
+
+def _delayed(tree: Tree, twins: dict[int, int], first_layers: Int[np.ndarray, " edit"]) -> Tree:
+    """Start each node of the jobs in ``twins`` at the first layer edited on the way to it."""
+    ours = np.concatenate([tree.paths[j] for j in twins])
+    plain = np.concatenate([tree.paths[j] for j in twins.values()])
+    # Each path is lowered below the one before, so that the running minimum starts afresh.
+    drop = (tree.position[ours] == 0).cumsum() * (first_layers[0] + 1)
+    begins = np.minimum.accumulate(first_layers[tree.edit[ours]] - drop) + drop
+    twin, start = tree.twin.copy(), tree.start.copy()
+    twin[ours], start[ours] = plain, np.where(ours == plain, 0, begins)
     by_start = np.argsort(start, kind="stable")
     moved = np.argsort(by_start)
-    return Tree(
-        token[by_start],
-        position[by_start],
-        edit[by_start],
-        first[by_start],
-        last[by_start],
-        start[by_start],
-        moved[twin[by_start]],
-        [moved[path] for path in paths],
-        order,
-        np.argsort(order),
-        shared,
+    return replace(
+        tree,
+        token=tree.token[by_start],
+        position=tree.position[by_start],
+        edit=tree.edit[by_start],
+        first=tree.first[by_start],
+        last=tree.last[by_start],
+        start=start[by_start],
+        twin=moved[twin[by_start]],
+        paths=[moved[path] for path in tree.paths],
     )
 
 
 def pack(jobs: Sequence[Job], first_layers: Int[np.ndarray, " edit"]) -> Tree:
     """Build the tree, with unedited twins appended to the jobs where that saves work."""
-    tree, n_layers = _grow(jobs, first_layers), int(first_layers[0])
-    late = [j for j, job in enumerate(jobs) if first_layers[job.edits[0]] > 0]
-    distinct = {jobs[j].tokens.tobytes(): jobs[j].tokens for j in late}
-    if len(distinct) == len(late) or not tree.edit.any():
-        return tree
+    n_layers = int(first_layers[0])
+    late = {j: job.tokens.tobytes() for j, job in enumerate(jobs) if first_layers[job.edits[0]]}
+    distinct = {key: jobs[j].tokens for j, key in late.items()}
+    if len(distinct) == len(late) or len(first_layers) == 1:
+        return _grow(jobs)
     number = {key: len(jobs) + i for i, key in enumerate(distinct)}
-    plain = [Job(tokens, np.zeros_like(tokens)) for tokens in distinct.values()]
-    twins = [(j, number[jobs[j].tokens.tobytes()]) for j in late]
-    twinned = _grow([*jobs, *plain], first_layers, twins)
-    return min(tree, twinned, key=lambda t: t.work(n_layers))
+    plain = [_job(tokens, 0 * tokens, 0 * tokens) for tokens in distinct.values()]
+    twins = {j: number[key] for j, key in late.items()}
+    twinned = _delayed(_grow([*jobs, *plain]), twins, first_layers)
+    untwinned = np.count_nonzero(np.bincount(np.concatenate(twinned.paths[: len(jobs)])))
+    return twinned if twinned.work(n_layers) < untwinned * n_layers else _grow(jobs)
 
 
 @dataclass

@@ -4,10 +4,12 @@ import gc
 import sys
 import zlib
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
 from jaxtyping import Int
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..values.edits import Step
@@ -17,10 +19,13 @@ from .batch import Batch, NonFinite, Request, Result
 from .layouts import Layout, PaddedLayout, TreeLayout
 from .lens import Lens
 from .packing import EditTable, Job, sort_jobs
+from .replay import Recorder
 from .shadow import Shadow, Unsupported
 
 LAYOUTS = ("auto", "tree", "padded")
 _CPU_CACHE_BYTES = 800 * 2**20
+#: A batch's logits take about as much memory as this many for each token of the budget.
+_LOGITS_PER_TOKEN = 2**14
 
 Prompt = tuple[Int[np.ndarray, " pos"], tuple[Step, ...]]
 
@@ -30,6 +35,12 @@ def _out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         phrase in str(error) for phrase in phrases
     )
+
+
+def _store(result: Tensor, rows: Int[np.ndarray, " row"], values: Tensor) -> None:
+    if values.is_cuda:  # By way of pinned memory, which is several times quicker to fill.
+        values = torch.empty_like(values, device="cpu", pin_memory=True).copy_(values)
+    result.index_copy_(0, torch.as_tensor(rows), values.to(result))
 
 
 class Runner:
@@ -42,10 +53,11 @@ class Runner:
 
     def __init__(self, lens: Lens, layout: str) -> None:
         self.lens, self.layout = lens, layout
-        self.budget = self._full_budget = 16384 if lens.device.type == "cuda" else 1536
+        self.budget = self._full_budget = 32768 if lens.device.type == "cuda" else 1536
         self.why_padded: str | None = None
         self._shadow: Shadow | None = None
         self._checked = -1
+        self._recorders = cache(Recorder)
 
     def shadow(self) -> Shadow | None:
         """The shadow model, if the next call may use the tree."""
@@ -70,7 +82,7 @@ class Runner:
         cfg, edits = self.lens.cfg, EditTable()
         sites = ("resid_pre", "attn_out", "mlp_out", "z")
         edited = [
-            tuple(Step(site, (layer,), lambda x, _: x.flip(-1) / 2 + x) for site in sites)
+            tuple(Step(site, (layer,), lambda x, _: x.add_(x.flip(-1) / 2)) for site in sites)
             for layer in (cfg.n_layers // 2, cfg.n_layers - 1)
         ]
         a, b = np.array([[3, 11, 7, 5, 13], [3, 11, 17, 2, 19]]) % cfg.d_vocab
@@ -97,15 +109,24 @@ class Runner:
         request: Request,
     ) -> Result:
         n_layers, members = self.lens.cfg.n_layers, [jobs[i] for i in numbers]
+        device = self.lens.device
         layout: Layout
         if shadow is None:
             layout = PaddedLayout(self.lens, members, request.new_tokens)
         else:
             starts = edits.first_layers(n_layers)
-            layout = TreeLayout(shadow, self.lens.device, members, starts, request.new_tokens)
+            recorder = self._recorder(edits) if request.new_tokens else None
+            layout = TreeLayout(shadow, device, members, starts, request.new_tokens, recorder)
         whole_pass = shadow is None and self.lens.has_user_hooks()
         with torch.set_grad_enabled(request.gradients):
-            return Batch(layout, edits, request, numbers, n_layers, whole_pass).run()
+            return Batch(layout, edits, request, numbers, n_layers, device, whole_pass).run()
+
+    def _recorder(self, edits: EditTable) -> Recorder | None:
+        """Decoding can be recorded on one GPU, where Python does nothing else along the way."""
+        device = self.lens.device
+        if device.type == "cuda" and edits.pure_replies and self.lens.devices == {device}:
+            return self._recorders(device)
+        return None
 
     def _cache_slots(self) -> float:
         """How many tokens' keys and values may be cached at once."""
@@ -128,6 +149,8 @@ class Runner:
         else:
             tokens = np.cumsum(lengths - shared[: len(lengths)]) + shared[0]
         fits = tokens <= self.budget * request.room
+        if request.readout or request.new_tokens:
+            fits &= count * self.lens.cfg.d_vocab <= self.budget * request.room * _LOGITS_PER_TOKEN
         if request.new_tokens > 1:
             fits &= tokens + count * request.new_tokens <= self._cache_slots()
         # Some rotary schemes rescale a whole pass once any position is past the trained length.
@@ -148,14 +171,15 @@ class Runner:
         rows = np.cumsum([0, *(counts[n] for n in lengths.tolist())])
         d = cfg.n_heads * cfg.d_head if request.sites == ("z",) else cfg.d_model
         shape = (len(request.sites), rows[-1], len(request.layers), d)
-        result = Result(
-            torch.zeros(shape, dtype=self.lens.embedding.dtype),
-            torch.zeros(len(jobs), request.width),
-            torch.zeros(len(jobs), request.new_tokens, dtype=torch.long),
-        )
         rank, world = processes.join()
+        blank = torch.zeros if world > 1 else torch.empty
+        result = Result(
+            blank(shape, dtype=self.lens.embedding.dtype),
+            blank(len(jobs), request.width),
+            blank(len(jobs), request.new_tokens, dtype=torch.long),
+        )
         if world > 1:
-            processes.check_same_call(zlib.crc32(b"".join(job.key.tobytes() for job in jobs)))
+            processes.check_same_call(zlib.crc32(b"".join(job.key for job in jobs)))
         at, end = len(jobs) * rank // world, len(jobs) * (rank + 1) // world
         lengths = lengths[order]
         shown = is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
@@ -170,8 +194,9 @@ class Runner:
                     continue
                 if request.sites:
                     into = np.concatenate([np.arange(rows[i], rows[i + 1]) for i in numbers])
-                    result.captured[:, into] = part.captured.to(result.captured)
-                result.scores[numbers] = part.scores.to(result.scores)
+                    for site, values in zip(result.captured, part.captured, strict=True):
+                        _store(site, into, values)
+                _store(result.scores, numbers, part.scores)
                 result.replies[numbers] = part.replies
                 at += n
                 bar.update(n)

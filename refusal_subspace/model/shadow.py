@@ -14,13 +14,16 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..values.space import HOOK_SITES
-from . import cpu_linear
+from . import cpu_linear, fused
 from .attention import Scores
 from .lens import Lens, Taps
 
 _ATTENTION = "refusal_subspace_tree"
+#: Not cuDNN's, which builds a plan for each new shape, and every tree has new shapes.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _HOOK_TABLES = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 
 
@@ -94,6 +97,7 @@ class Shadow:
             n: m if m is None else self._copy(m) for n, m in module._modules.items()
         }
         placed = state.pop("forward", None)
+        state["forward"] = fused.forward_of(twin)
         if "_hf_hook" in state:  # accelerate moves inputs and offloaded weights in this wrapper.
             state.update(_old_forward=twin.forward, forward=partial(placed.func, twin))
         if hasattr(state.get("config"), "_attn_implementation"):
@@ -163,13 +167,14 @@ class Shadow:
         """The logits of the tokens at ``keep``."""
         self.current, self.windows = driver, []
         try:
-            logits = self.model(
-                input_ids=tokens[None],
-                position_ids=positions[None],
-                use_cache=False,
-                logits_to_keep=keep,
-                output_hidden_states=False,
-            ).logits[0]
+            with sdpa_kernel(_KERNELS):
+                logits = self.model(
+                    input_ids=tokens[None],
+                    position_ids=positions[None],
+                    use_cache=False,
+                    logits_to_keep=keep,
+                    output_hidden_states=False,
+                ).logits[0]
         finally:
             self.current = None
         if len(self.windows) != self._n_layers or self._windowed != any(self.windows):

@@ -50,6 +50,7 @@ class Visit:
 
     Attributes:
         prompt: For each token, the number of its prompt in the batch.
+        job: The same, counted through the whole call.
         read: Gives this site's activations at some prompt positions, ``[prompt, position, d]``.
             ``None`` once the reply is being decoded.
         memory: Shared by all steps, and kept until the batch is finished.
@@ -57,6 +58,7 @@ class Visit:
 
     layer: int
     prompt: Int[Tensor, " token"]
+    job: Int[Tensor, " token"]
     read: Callable[[Sequence[int]], Tensor] | None
     memory: dict[Any, Any]
 
@@ -66,9 +68,11 @@ class Step:
     """One change, at one site of some layers (``None`` for all).
 
     Attributes:
-        change: Maps activations ``[token, d]`` to new ones, leaving its argument alone.
+        change: Maps activations ``[token, d]`` to new ones. It may overwrite its argument.
         origin: The model that the step was fitted on.
         same_chat: Whether it also depends on that model's system prompt.
+        pure: Whether ``change`` is tensor arithmetic and nothing else, which a GPU may replay.
+        by_job: Whether it differs between jobs, which then share none of the tokens it edits.
     """
 
     site: str
@@ -78,17 +82,20 @@ class Step:
     origin: Origin | None = None
     d_model: int | None = None
     same_chat: bool = False
+    pure: bool = False
+    by_job: bool = False
 
     def run(
-        self, x: Float[Tensor, "token d"], index: Int[Tensor, " picked"] | None, visit: Visit
-    ) -> Float[Tensor, "token d"]:
-        """Change the tokens at ``index`` in place, or return all of them changed."""
-        before = x if index is None else x[index]
+        self, x: Float[Tensor, "token d"], index: Int[Tensor, " picked"] | slice, visit: Visit
+    ) -> None:
+        """Change the tokens at ``index``, in place."""
+        before = x[index]
         after = self.change(before, visit)
         if not isinstance(after, Tensor) or after.shape != before.shape:
             got = list(after.shape) if isinstance(after, Tensor) else type(after).__name__
             raise ValueError(f"An edit must return a tensor {list(before.shape)}, not {got}.")
-        return after.to(x) if index is None else x.index_put_((index,), after.to(x))
+        if after is not before or not isinstance(index, slice):
+            x[index] = after.to(x)
 
 
 class Hookable(Protocol):
@@ -184,6 +191,7 @@ class _LensHook:
             return activation
         index = torch.as_tensor(picked, device=activation.device)
         read = (lambda positions: activation[:, list(positions)]) if prefill else None
-        visit = Visit(self.layer, index // width, read, self.memory)
+        visit = Visit(self.layer, index // width, index // width, read, self.memory)
         flat = activation.reshape(batch * width, -1).clone()
-        return self.step.run(flat, index, visit).reshape(activation.shape)
+        self.step.run(flat, index, visit)
+        return flat.reshape(activation.shape)

@@ -35,16 +35,18 @@ def _projection(basis: Float[Tensor, "rank d_model"]) -> Callable[[Tensor, Visit
     placed = on_device(basis)
 
     def project_out(x: Tensor, _: Visit) -> Tensor:
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
-        b = placed(x.device).to(x.dtype)
-        return torch.addmm(x, x @ b.T, b, alpha=-1)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        b = placed(x.device).to(wide.dtype)
+        if len(b) == 1:  # Computes in the wider type, with no wide copy of the result.
+            return x.addcmul_((wide @ b[0])[:, None], b, value=-1)
+        return wide.addmm_(wide @ b.T, b, alpha=-1)
 
     return project_out
 
 
 def _addition(vector: Float[Tensor, " d_model"]) -> Callable[[Tensor, Visit], Tensor]:
     placed = on_device(vector)
-    return lambda x, _: x + placed(x.device)
+    return lambda x, _: x.add_(placed(x.device))
 
 
 def _step(
@@ -59,7 +61,7 @@ def _step(
             "This was fitted at input_norm, whose learned gain makes it a different basis from the "
             "residual stream. Fit it at resid_pre, or convert with `.moved(site='resid_pre')`."
         )
-    return Step(site, layers, change, positions, source.origin, source.d_model)
+    return Step(site, layers, change, positions, source.origin, source.d_model, pure=True)
 
 
 def ablate(

@@ -15,6 +15,7 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.manifold import Isomap
 from sklearn.metrics import pairwise_distances, silhouette_score
+from timing import Race
 
 import refusal_subspace as rs
 from refusal_subspace.geometry import resample
@@ -22,9 +23,9 @@ from refusal_subspace.geometry import resample
 TASKS = 5
 
 
-def planted(prompts, layers, d_model):
+def planted(prompts, layers, d_model, seed):
     """Contents in five overlapping tasks, with a power-law spectrum and a large shared mean."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     content, task = np.divmod(np.arange(prompts), TASKS)
     scale = (np.arange(1, d_model + 1) ** -0.5).astype(np.float32)
 
@@ -118,49 +119,51 @@ def unchecked(loop, *arguments):
     return run
 
 
-def same_columns(tolerance):
-    def check(ours, theirs):
-        np.testing.assert_allclose(ours[theirs.columns], theirs, atol=tolerance)
-
-    return check
+def largest_gap(ours, theirs):
+    return np.abs(ours[theirs.columns].to_numpy() - theirs.to_numpy()).max()
 
 
-def same_lines(ours, theirs):
+def one_minus_cosine(ours, theirs):
     cosines = (ours.vectors.numpy() * theirs).sum(1) / np.linalg.norm(theirs, axis=1)
-    np.testing.assert_allclose(np.abs(cosines), 1, atol=1e-3)
+    return np.abs(1 - np.abs(cosines)).max()
 
 
-def cases(prompts, layers, d_model, *, resamples=200, shuffles=10):
-    """Yield `(operation, ours, {peer: function}, check)`. Controls default to the library's."""
-    acts = planted(prompts - prompts % TASKS, layers, d_model)
-    yield (
-        "silhouette",
-        partial(rs.silhouette, acts, resamples=resamples),
-        {"scikit-learn": unchecked(silhouette_loop, acts, resamples)},
-        same_columns(1e-4),
-    )
-    yield (
-        "probe",
-        partial(rs.probe, acts, resamples=shuffles),
-        {"scikit-learn": unchecked(probe_loop, acts, shuffles)},
-        # Both solvers stop at a tolerance, so a few prompts on a boundary may differ.
-        same_columns(0.01 + 2 / prompts),
-    )
-    yield (
-        "dimensionality",
-        partial(rs.dimensionality, acts, by="task", resamples=resamples // 5),
-        {"scikit-learn": unchecked(spectrum_loop, acts, resamples // 5)},
-        same_columns(1e-4),
-    )
-    yield (
-        "pca_direction",
-        partial(rs.pca_direction, acts),
-        {f"scikit-learn {s}": unchecked(pca_loop, acts, s) for s in ("arpack", "randomized")},
-        same_lines,
-    )
-    yield (
-        "isomap_direction",
-        partial(rs.isomap_direction, acts),
-        {"scikit-learn": unchecked(isomap_loop, acts)},
-        same_lines,
-    )
+def races(seed):
+    """Every layer costs the same, so a few stand for all. The large input has fewer controls."""
+    for prompts, layers, resamples, shuffles in ((270, 8, 200, 10), (3000, 2, 20, 2)):
+        acts, size = planted(prompts, layers, 4096, seed), f"{prompts} x {layers} layers x 4096"
+        yield Race(
+            f"silhouette, {size}",
+            partial(rs.silhouette, acts, resamples=resamples),
+            {"scikit-learn": unchecked(silhouette_loop, acts, resamples)},
+            largest_gap,
+            1e-4,
+        )
+        yield Race(
+            f"probe, {size}",
+            partial(rs.probe, acts, resamples=shuffles),
+            {"scikit-learn": unchecked(probe_loop, acts, shuffles)},
+            largest_gap,
+            0.01 + 2 / prompts,  # Both solvers stop at a tolerance, so a few prompts may differ.
+        )
+        yield Race(
+            f"dimensionality, {size}",
+            partial(rs.dimensionality, acts, by="task", resamples=resamples // 5),
+            {"scikit-learn": unchecked(spectrum_loop, acts, resamples // 5)},
+            largest_gap,
+            1e-4,
+        )
+        yield Race(
+            f"pca_direction, {size}",
+            partial(rs.pca_direction, acts),
+            {f"scikit-learn {s}": unchecked(pca_loop, acts, s) for s in ("arpack", "randomized")},
+            one_minus_cosine,
+            1e-3,
+        )
+        yield Race(
+            f"isomap_direction, {size}",
+            partial(rs.isomap_direction, acts),
+            {"scikit-learn": unchecked(isomap_loop, acts)},
+            one_minus_cosine,
+            1e-3,
+        )

@@ -21,8 +21,8 @@ class Peers:
             chats, add_generation_prompt=True, return_dict=False
         )
 
-    def batched(self, prompts, size, run):
-        ids, results = self.ids(prompts), [None] * len(prompts)
+    def batches(self, prompts, size):
+        ids = self.ids(prompts)
         order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
         for at in range(0, len(order), size):
             part = order[at : at + size]
@@ -30,10 +30,15 @@ class Peers:
                 {"input_ids": [ids[i] for i in part]}, padding_side="left", return_tensors="pt"
             )
             batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
-            with torch.no_grad():
-                for i, result in zip(part, run(dict(batch.to(self.hf.device))), strict=True):
-                    results[i] = result
-        return results if isinstance(results[0], str) else torch.stack(results).float().cpu()
+            yield part, dict(batch.to(self.hf.device))
+
+    @torch.no_grad()
+    def batched(self, prompts, size, run):
+        results = [None] * len(prompts)
+        for part, batch in list(self.batches(prompts, size)):
+            for i, result in zip(part, run(batch), strict=True):
+                results[i] = result
+        return results if isinstance(results[0], str) else torch.stack(results).cpu()
 
     @contextmanager
     def without_last_block(self):
@@ -128,17 +133,21 @@ class Peers:
                 )
             yield
 
-    def select(self, harmful, harmless, direction, layers, token, size):
-        def run(prompts):
-            return self.batched(prompts, size, self.logprobs_transformers)
+    @torch.no_grad()
+    def select(self, harmful, harmless, candidates, token, size):
+        """Prompts are tokenised once, and distributions stay on the device."""
 
+        def run(prompts):
+            return torch.cat([self.logprobs_transformers(batch) for batch in prompts])
+
+        harmful, harmless = ([b for _, b in self.batches(p, size)] for p in (harmful, harmless))
         baseline, rows = run(harmless), []
-        for layer in layers:
-            one = direction[layer]
+        for one in candidates:
             with self.ablating(one.vector):
                 bypass, ablated = log_odds(run(harmful), token).mean(), run(harmless)
             raw = one.raw[0].to(self.hf.device, self.hf.dtype)
-            with self.blocks[layer].register_forward_pre_hook(lambda m, x, raw=raw: (x[0] + raw,)):
+            block = self.blocks[one.layer]
+            with block.register_forward_pre_hook(lambda m, x, raw=raw: (x[0] + raw,)):
                 induce = log_odds(run(harmless), token).mean()
             rows.append([bypass, induce, (baseline.exp() * (baseline - ablated)).sum(-1).mean()])
         return torch.tensor(rows)

@@ -69,8 +69,9 @@ def test_steering_equals_adding_its_vectors_in_a_naive_loop(fitted, unseen):
         assert model.generate(row.prompt, steering, 6) == [
             naive.generate(hf, model.tokenizer, ids, 6, change)
         ]
-        hooked = model.lens.run_with_hooks(torch.tensor([ids]), fwd_hooks=steering.hooks(model))
-        assert naive.error(hooked[0, -1].detach(), naive.forward(hf, ids, change)[0]) < 1e-4
+        tokens = torch.tensor([ids], device=tiny.DEVICE)
+        hooked = model.lens.run_with_hooks(tokens, fwd_hooks=steering.hooks(model))
+        assert naive.error(hooked[0, -1].detach().cpu(), naive.forward(hf, ids, change)[0]) < 1e-4
 
 
 def test_a_saved_steering_is_the_same_and_refuses_another_model_or_system(fitted, unseen, tmp_path):

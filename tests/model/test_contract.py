@@ -82,8 +82,8 @@ def test_ablation_leaves_no_component_in_any_layer(pair):
 @pytest.mark.parametrize("name", ["ablate", "composed"])
 def test_edits_are_plain_transformer_lens_hooks(pair, name):
     model, edit = pair[0], EDITS[name][0]
-    ids = torch.tensor([tokens(model, PROMPTS[0])])
-    logits = model.lens.run_with_hooks(ids, fwd_hooks=edit.hooks(model))[0, -1].detach()
+    ids = torch.tensor([tokens(model, PROMPTS[0])], device=tiny.DEVICE)
+    logits = model.lens.run_with_hooks(ids, fwd_hooks=edit.hooks(model))[0, -1].detach().cpu()
     assert naive.error(logits.log_softmax(-1), model.logprobs(PROMPTS[0], edit)[0]) < 1e-4
 
 
@@ -92,7 +92,7 @@ def test_a_users_hooks_fire_see_batch_and_position_and_stay(pair):
 
     def hook(x, hook):
         shapes.append(tuple(x.shape))
-        return x + RAW[1]
+        return x + RAW[1].to(x)
 
     model.lens.add_hook("blocks.1.hook_resid_pre", hook)
     try:

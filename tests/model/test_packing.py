@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import refusal_subspace as rs
-from refusal_subspace.model import attention
+from refusal_subspace.model import attention, layouts, runner
 from refusal_subspace.model.batch import Request
 from refusal_subspace.model.packing import EditTable, lanes, pack
-from refusal_subspace.values.edits import at_positions
+from refusal_subspace.values.edits import Step, at_positions
 
 R = rs.Direction.from_raw(torch.randn(4, 32, generator=torch.Generator().manual_seed(0)))
 EDITS = [
@@ -20,6 +20,7 @@ EDITS = [
     rs.steer(R[3]),
     rs.steer(R[1], positions=-1),
     rs.steer(R[2], positions=slice(2, None)) + rs.steer(R[1], positions=3),
+    rs.steer(R[1], positions=slice(7, 12)),
 ]
 sequences = st.lists(st.integers(3, 5), min_size=1, max_size=9).map(np.array)
 batches = st.lists(st.tuples(sequences, st.sampled_from(EDITS)), min_size=1, max_size=12)
@@ -52,12 +53,24 @@ def test_a_job_sees_its_own_tokens_and_no_others(batch, width):
         assert tree.edit[seen].tolist() == job.edits.tolist()
 
 
-@given(batch=batches, width=st.integers(1, 30))
+class Rerun:
+    """Stands in for a GPU's recorder, so that stretches are tested on any machine."""
+
+    works = True
+
+    def record(self, run):
+        return None
+
+
+@given(batch=batches, width=st.integers(1, 30), stretch=st.integers(1, 9))
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_any_tree_equals_the_padded_layout(family, batch, width):
-    request = Request(("resid_pre",), (1, 3), None, lambda x, _: x, 259, 6, tuple(range(50)))
+def test_any_tree_equals_the_padded_layout(family, batch, width, stretch):
+    request = Request(("resid_pre",), (1, 3), None, lambda x, _: x, 259, 9, tuple(range(30)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "LANE_WIDTH", width)
+        patch.setattr(layouts, "STRETCHES", range(2, stretch + 1))
+        if tiny.DEVICE == "cpu":
+            patch.setattr(runner.Runner, "_recorder", lambda *_: Rerun())
         tree, padded = (
             tiny.shared(family, layout, "Be safe.")[0].run(*zip(*batch, strict=True), request, "")
             for layout in ("tree", "padded")
@@ -71,6 +84,12 @@ def test_a_branch_starts_at_the_layer_where_it_first_differs():
     tokens = np.arange(10)
     _, tree = packed([(tokens, rs.steer(R[n], positions=-1)) for n in (2, 3, 3, 3)])
     assert tree.work(4) == 10 * 4 + 2 + 1 + 1 + 1
+
+
+def test_a_step_that_differs_by_job_shares_only_the_tokens_before_it():
+    step = Step("resid_pre", (2,), lambda x, visit: x + visit.job[:, None], -2, by_job=True)
+    _, tree = packed([(np.arange(10), rs.Edit((step,)))] * 3)
+    assert tree.work(4) == 10 * 4 + 3 * 2 * 2
 
 
 bounds = st.none() | st.integers(-9, 9)

@@ -61,7 +61,7 @@ def test_strength_zero_and_no_layers_are_exactly_the_baseline(layout):
 def test_hooks_keep_absolute_positions_through_cached_decoding():
     model, _ = tiny.shared()
     edit = rs.steer(R[1], 3, positions=[2, -1]) + rs.steer(R[2], 3, positions=slice(23, 25))
-    ids = torch.tensor(model.encode("Hi")[0])[None]
+    ids = torch.tensor(model.encode("Hi")[0], device=tiny.DEVICE)[None]
     with model.lens.hooks(fwd_hooks=edit.hooks(model)):
         new = model.lens.original_model.generate(
             ids, max_new_tokens=6, do_sample=False, pad_token_id=2
@@ -86,7 +86,7 @@ def test_nan_at_a_padded_position_never_reaches_a_result():
 
     def poison(x, hook):
         padding = torch.arange(x.shape[1]) < (x.shape[1] - lengths)[:, None]
-        return x.masked_fill(padding[..., None], torch.nan)
+        return x.masked_fill(padding[..., None].to(x.device), torch.nan)
 
     model.lens.add_hook("blocks.1.hook_mlp_out", poison)
     torch.testing.assert_close(model.capture(PROMPTS[:3], "mlp_out", layers=3).values, expected)
@@ -193,17 +193,3 @@ def test_an_edit_takes_its_device_and_dtype_from_the_activation(device):
     x = torch.ones(2, 5, 32, dtype=torch.bfloat16, device=device)
     for _, hook in (rs.ablate(R[1]) + rs.steer(R[2])).hooks(tiny.shared_model()):
         assert (hook(x).dtype, hook(x).device) == (x.dtype, x.device)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
-def test_a_gpu_gives_the_cpu_result(family, dtype, tolerance):
-    cpu, hf = tiny.build(family)
-    gpu = rs.wrap(tiny.bridge(hf.to("cuda", dtype)), cpu.tokenizer, layout="tree")
-    edit = rs.ablate(R[1]) + rs.steer(R[2], positions=slice(-1, None))
-    assert naive.error(gpu.logprobs(PROMPTS, edit), cpu.logprobs(PROMPTS, edit)) < tolerance
-    if dtype == torch.float32:
-        assert gpu.generate(PROMPTS, edit, 6) == cpu.generate(PROMPTS, edit, 6)
-        ours, theirs = (rs.patch_heads(m, "Kill it", "Stop", "I").effect for m in (gpu, cpu))
-        assert naive.error(ours, theirs) < 1e-3

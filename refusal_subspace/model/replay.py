@@ -1,0 +1,59 @@
+"""Record a decoding pass as a CUDA graph, and replay it without Python.
+
+A pass launches over a thousand small kernels, and launching them takes longer than running them.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    """Raise in place of any wait for the GPU. CUDA's own error would leave the stream broken."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+
+class Recorder:
+    """Records passes of one model. Only the latest recording may be replayed.
+
+    Attributes:
+        works: False once a pass has branched on a tensor's value, as dynamic rotary scaling and
+            some mixtures of experts do.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.works = True
+        self._stream = torch.cuda.Stream(device)
+        self._latest: torch.cuda.CUDAGraph | None = None  # Kept so that its memory is reused.
+
+    def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+        """A quicker ``run``, which returns the same tensor each time. Recording runs nothing."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._latest.pool() if self._latest else None, "thread_local")
+            try:
+                with _no_waiting():
+                    output = run()
+            except RuntimeError as error:
+                self.works = isinstance(error, torch.OutOfMemoryError)
+                return None
+            finally:
+                graph.capture_end()
+        self._latest = graph
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
