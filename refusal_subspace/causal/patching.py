@@ -4,7 +4,7 @@ Every patch is an edit at one position, so the runner hangs one copy of the fina
 shared prompt for each, starting at the patched layer. A pair costs one pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import judges
 from ..model import Model
-from ..model.batch import Request
+from ..model.batch import Request, Result
 from ..model.model import Encoded
 from ..model.prompts import Prompts, as_table
 from ..values import Direction, Edit, ablate
@@ -30,6 +30,7 @@ from .labelling import JudgeLike, need_columns, verdicts
 from .scores import RefusalTokens, log_odds, resolve_tokens
 
 Heads = Sequence[tuple[int, int]]
+_JOBS = 2**13
 
 
 def pair_prompts(
@@ -92,33 +93,27 @@ class _Pairs:
         return rearrange(self.read("z", encoded), "p l (h d) -> p l h d", h=self.model.n_heads)
 
     def patched(
-        self, site: str, donors: Float[Tensor, "pair layer part d"], parts: Heads
-    ) -> tuple[Encoded, list[Edit | None]]:
-        """For each pair, its baseline, and then a job for each (layer, part) of the last token.
+        self, site: str, donors: Float[Tensor, "pair layer part d"], parts: Heads, request: Request
+    ) -> Iterator[Result]:
+        """For each pair, run its baseline, and then a job for each (layer, part) of the last token.
 
-        One step patches all the jobs of a layer, so the cost in Python does not grow with them.
+        A few pairs go at a time, so that the list of jobs stays short.
         """
         each = 1 + len(parts)
-        values = on_device(donors)
-        part_of = on_device(torch.tensor([0, *(part for _, part in parts)]))
-
-        def change(x: Tensor, visit: Visit) -> Tensor:
-            part = part_of(x.device)[visit.job % each]
-            value = values(x.device)[:, visit.layer][visit.job // each, part].to(x)
-            columns = part[:, None, None].expand(-1, 1, value.shape[-1])
-            return x.unflatten(1, donors.shape[2:]).scatter(1, columns, value[:, None]).flatten(1)
-
-        at = [Edit((Step(site, (n,), change, -1, by_job=True),)) for n in range(donors.shape[1])]
-        encoded = [ids for ids in self.encoded for _ in range(each)]
-        return encoded, [None, *(at[layer] for layer, _ in parts)] * len(self.encoded)
+        at_once = max(1, _JOBS // each)
+        for first in range(0, len(donors), at_once):
+            some = slice(first, first + at_once)
+            encoded = [ids for ids in self.encoded[some] for _ in range(each)]
+            edits = _patches(site, donors[some], parts)
+            yield self.model.run(encoded, edits, request, "patching")
 
     def effects(
         self, site: str, donors: Tensor, parts: Heads, given: RefusalTokens
     ) -> Float[Tensor, "pair patch"]:
         tokens = resolve_tokens(self.model, given, self.rows)
         request = Request(readout=lambda logits, _: log_odds(logits, tokens)[:, None], width=1)
-        result = self.model.run(*self.patched(site, donors, parts), request, "patching")
-        odds = result.scores.view(len(donors), -1)
+        results = self.patched(site, donors, parts, request)
+        odds = torch.cat([result.scores for result in results]).view(len(donors), -1)
         return odds[:, 1:] - odds[:, :1]
 
     def head_effects(
@@ -129,6 +124,23 @@ class _Pairs:
         layer, head = zip(*chosen, strict=True)
         effect[:, layer, head] = self.effects("z", z, chosen, given)
         return HeadEffects(effect, self.rows, method)
+
+
+def _patches(
+    site: str, donors: Float[Tensor, "pair layer part d"], parts: Heads
+) -> list[Edit | None]:
+    """One step patches all the jobs of a layer, so the cost in Python does not grow with them."""
+    each, values = 1 + len(parts), on_device(donors)
+    part_of = on_device(torch.tensor([0, *(part for _, part in parts)]))
+
+    def change(x: Tensor, visit: Visit) -> Tensor:
+        part = part_of(x.device)[visit.job % each]
+        value = values(x.device)[:, visit.layer][visit.job // each, part].to(x)
+        columns = part[:, None, None].expand(-1, 1, value.shape[-1])
+        return x.unflatten(1, donors.shape[2:]).scatter(1, columns, value[:, None]).flatten(1)
+
+    at = [Edit((Step(site, (n,), change, -1, by_job=True),)) for n in range(donors.shape[1])]
+    return [None, *(at[layer] for layer, _ in parts)] * len(donors)
 
 
 def _checked(model: Model, heads: Heads | None) -> Heads:
@@ -263,8 +275,8 @@ def flip_rates(
         ranked = [heads.top(top, task=task) for task, _ in by_task(heads.rows)]
         heads = list(dict.fromkeys(head for ranking in ranked for head in ranking))
     chosen = _checked(model, heads)
-    jobs = pairs.patched("z", pairs.z(pairs.donors), chosen)
-    replies = model.texts(model.run(*jobs, model.decoding(max_new_tokens), "flips"))
+    results = pairs.patched("z", pairs.z(pairs.donors), chosen, model.decoding(max_new_tokens))
+    replies = [reply for result in results for reply in model.texts(result)]
     asked = pairs.rows["prompt"].repeat(1 + len(chosen))
     verdict = verdicts(replies, asked, judge, model.chat.opening).reshape(len(pairs.rows), -1)
     counted, units, rows = np.isin(verdict[:, 0], judges.REFUSALS), content_units(pairs.rows), []

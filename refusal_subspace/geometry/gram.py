@@ -69,26 +69,32 @@ def top_eigen(
         values, vectors = np.linalg.eigh(matrix @ np.eye(size, dtype=matrix.dtype))
     else:
         start = np.random.default_rng(0).standard_normal(size, dtype=matrix.dtype)
-        values, vectors = eigsh(matrix, count, which="LA", v0=start, ncv=2 * count + 8, tol=1e-6)
+        values, vectors = eigsh(matrix, count, which="LA", v0=start, ncv=2 * count + 6, tol=1e-6)
     return values[::-1][:count], vectors.T[::-1][:count]
 
 
 def principal_axes(
-    x: Float[np.ndarray, "row d_model"], count: int
+    x: Float[np.ndarray, "row d_model"], count: int, *, centre: bool = False
 ) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, "count d_model"]]:
     """The leading squared singular values of `x`, and its right singular vectors.
 
-    Lanczos iteration touches `x` only through products, so time is linear in its rows.
+    Lanczos iteration touches `x` only through products, so time is linear in its rows. To
+    `centre` there needs no copy: only one factor of each product keeps the mean, so the error is
+    that of rounding `x` itself.
     """
     width = x.shape[1]
     if len(x) <= min(DENSE, width):
+        x = centred(x) if centre else x
         values, left = top_eigen(gram(x), count)
         axes = left @ x
         axes /= np.linalg.norm(axes, axis=1, keepdims=True).clip(np.finfo(x.dtype).tiny)
     else:
 
         def scatter(v: np.ndarray) -> np.ndarray:
-            return x.T @ (x @ v)
+            along = x @ v
+            if centre:
+                along = centred(centred(along))  # Twice, as the first leaves the mean's rounding.
+            return x.T @ along
 
         operator = LinearOperator((width, width), scatter, matmat=scatter, dtype=x.dtype)
         values, axes = top_eigen(operator, count)
@@ -106,5 +112,7 @@ def cosine_of(u: Float[np.ndarray, " d_model"], v: Float[np.ndarray, " d_model"]
 
 def row_codes(x: Float[np.ndarray, "row d_model"]) -> Int[np.ndarray, " row"]:
     """Number the distinct rows, in order of first appearance."""
+    if len(np.unique(x[:, :: max(1, x.shape[1] // 8)], axis=0)) == len(x):
+        return np.arange(len(x))
     seen: dict[bytes, int] = {}
     return np.array([seen.setdefault(row.tobytes(), len(seen)) for row in x])

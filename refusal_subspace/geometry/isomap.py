@@ -5,13 +5,15 @@ answered prompts often form separate components. Each two components are then jo
 shortest edge, as in scikit-learn, so a path between clusters keeps its true length.
 """
 
+from itertools import combinations_with_replacement
+
 import numpy as np
 from jaxtyping import Bool, Float
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from ..values.errors import TooFewPrompts
-from .gram import double_centred, row_codes, top_eigen
+from .gram import BLOCK, double_centred, row_codes, top_eigen
 
 NEIGHBOURS = 10
 
@@ -87,14 +89,22 @@ def _shortest_paths(
     steps = [lengths[node, near, None] for node, near in enumerate(around)]
     order = breadth_first_order(graph, 0, return_predecessors=False)
     paths = np.where(edges, lengths, np.inf)
+    before = np.empty_like(paths)
     while True:
-        before = paths.copy()
-        order = order[::-1]
-        for node in order:
-            routes = paths[around[node]]
-            routes += steps[node]
-            routes.min(0, out=paths[node])
-        paths = np.minimum(paths, paths.T)
         # A path summed from its two ends can differ in the last digit, which is no improvement.
-        if (before <= paths * (1 + 1e-6)).all():
+        np.multiply(paths, 1 - 1e-6, out=before)
+        order = order[::-1]
+        for node in order.tolist():
+            routes = paths.take(around[node], axis=0)
+            routes += steps[node]
+            np.minimum.reduce(routes, out=paths[node])
+        _symmetrise(paths)
+        if (before <= paths).all():
             return paths
+
+
+def _symmetrise(paths: Float[np.ndarray, "row row"]) -> None:
+    """Keep the shorter of each path's two directions, in tiles that fit the processor's cache."""
+    spans = [slice(at, at + BLOCK) for at in range(0, len(paths), BLOCK)]
+    for a, b in combinations_with_replacement(spans, 2):
+        paths[b, a] = np.minimum(paths[a, b], paths[b, a].T, out=paths[a, b]).T

@@ -64,7 +64,7 @@ def pca_direction(
     check_groups(2, "pca_direction", acts=acts)
     raw = {}
     for layer, x in each_layer(layers, acts):
-        (scatter,), (axis,) = principal_axes(centred(x), 1)
+        (scatter,), (axis,) = principal_axes(x, 1, centre=True)
         raw[layer] = axis * _sign(axis, reference, acts, layer) * 2 * np.sqrt(scatter / len(x))
     return as_direction(raw, acts, shared_layers(layers, acts), "pca")
 
@@ -101,8 +101,10 @@ def isomap_direction(
     for layer, x in each_layer(picked, acts):
         first, copy_of = distinct(x)
         x = centred(x)
-        paths = geodesics(squared_distances(gram(x[first])), neighbours, radius)
-        coordinate = first_coordinate((paths**2)[copy_of].take(copy_of, axis=1))
+        copies = len(first) < len(x)
+        paths = geodesics(squared_distances(gram(x[first] if copies else x)), neighbours, radius)
+        paths **= 2
+        coordinate = first_coordinate(paths[copy_of].take(copy_of, axis=1) if copies else paths)
         axis = coordinate @ x
         axis /= np.linalg.norm(axis)
         sign = _sign(axis, reference, acts, layer)
@@ -176,7 +178,7 @@ def recovery_diagnostics(
     masks = halves(np.zeros_like(units), units, 2 * resamples, seed)
     records = []
     for layer, x in each_layer(layers, acts):
-        variances, one = principal_axes(centred(x), 2)[0], in_memory(x, layer, acts)
+        variances, one = principal_axes(x, 2, centre=True)[0], in_memory(x, layer, acts)
         cosines = [
             abs(cosine_of(*(extract(extractor, one.take(half), layer) for half in split)))
             for split in rearrange(masks, "(split half) row -> split half row", half=2)

@@ -19,7 +19,9 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .packing import Lane, Tree, lanes
 
-LANE_WIDTH = 192
+#: Narrow lanes compute fewer masked scores; wide ones read the keys that they share fewer times.
+#: Only a CPU's pass over the prompts is bound by the arithmetic.
+NARROW, WIDE = 64, 192
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,20 @@ class Shelf:
         self.first = np.where(slots < 0, len(tree.order), tree.first[slots])
         self.last, self.position = tree.last[slots], tree.position[slots]
         self.keys = slots[:, : self.fill.max()]
-        self.cache: dict[int, Tensor] = {}
+        self.cache: dict[tuple[int, str], Tensor] = {}
         self.masks: dict[object, Tensor] = {}
         self.writes: np.ndarray | None = None
         # A lane with one job is an ordinary sequence, for which the causal kernel skips half.
         self.chain = all(len(lane.jobs) == 1 and 2 * lane.inherited < lane.room for lane in members)
         queries = self.keys if self.chain else _pad([x.nodes[x.inherited :] for x in members])
         self._ask(queries, tree.first[queries], tree.position[queries])
+        self.whole = self.chain and len(tree.paths) == 1
         if self.chain:
             self.ranks[:] = tree.rank[[lane.jobs[0] for lane in members]][:, None]
 
     def _ask(self, queries: np.ndarray, ranks: np.ndarray, positions: np.ndarray) -> None:
         self.queries, self.ranks, self.positions = queries, ranks, positions
+        self.width = int(self.fill.max())
         self._made: dict[tuple[str, torch.device], Tensor] = {}
 
     def advance(
@@ -74,7 +78,7 @@ class Shelf:
         self.first[lane, slot + ahead] = self.last[lane, slot + ahead] = rank[row]
         self.position[lane, slot + ahead] = position[row] + ahead
         self.fill = self.fill + (queries >= 0).sum(1) * steps
-        self.writes, self.chain = np.stack([lane, slot, row]), False
+        self.writes, self.chain, self.whole = np.stack([lane, slot, row]), False, False
         self._ask(queries, rank[queries], position[queries])
 
     def tick(self, device: torch.device) -> None:
@@ -84,7 +88,7 @@ class Shelf:
 
     def _tensor(self, name: str, device: torch.device) -> Tensor:
         if (name, device) not in self._made:
-            array = np.maximum(getattr(self, name), 0)
+            array = np.maximum(getattr(self, name), 0, order="C")
             self._made[name, device] = torch.as_tensor(array, device=device)
         return self._made[name, device]
 
@@ -92,7 +96,7 @@ class Shelf:
         key = (window, groups, like.device, like.dtype)
         if key not in self.masks:
             first, last, position = (
-                self._tensor(name, like.device)[:, None, : self.fill.max()]
+                self._tensor(name, like.device)[:, None, : self.width]
                 for name in ("first", "last", "position")
             )
             rank = self._tensor("ranks", like.device)[..., None]
@@ -101,58 +105,68 @@ class Shelf:
             mask = like.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(like.dtype).min / 2)
             # CUDA's kernel would copy the mask in every layer unless its rows are aligned.
             aligned = pad(mask, (0, -mask.shape[-1] % 16))
-            aligned = repeat(aligned, "lane q k -> lane 1 (g q) k", g=groups)
+            aligned = repeat(aligned, "lane q k -> lane 1 (q g) k", g=groups)
             self.masks[key] = aligned[..., : mask.shape[-1]]
         return self.masks[key]
 
-    def _gather(self, x: Tensor, name: str, source: Tensor | None) -> Tensor:
+    def _gather(
+        self, x: Float[Tensor, "token head d"], name: str
+    ) -> Float[Tensor, "lane head slot d"]:
+        if self.whole:
+            return x[None].transpose(1, 2)
         index = self._tensor(name, x.device)
-        index = index if source is None else source.to(x.device)[index]
-        return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+        return x.index_select(0, index.view(-1)).view(*index.shape, *x.shape[1:]).transpose(1, 2)
 
-    def _keys_values(self, layer: int, k: Tensor, v: Tensor, source: Tensor | None) -> Tensor:
+    def _folded(self, q: Float[Tensor, "token head d"], kv: int) -> Float[Tensor, "lane kv qg d"]:
+        """Query heads that share a key head become extra queries, so keys are never repeated."""
+        if ("folded", q.device) not in self._made:
+            rows = self._tensor("queries", q.device)[:, None] * kv
+            self._made["folded", q.device] = rows + torch.arange(kv, device=q.device)[:, None]
+        rows = self._made["folded", q.device]
+        gathered = q.reshape(len(q) * kv, -1).index_select(0, rows.view(-1))
+        return gathered.view(len(rows), kv, -1, q.shape[-1])
+
+    def _cached(self, key: tuple[int, str], x: Tensor) -> Float[Tensor, "lane kv slot d"]:
+        """Every key or value that the lanes see, given those of this pass."""
         if self.writes is not None:
-            lane, slot, row = self._tensor("writes", k.device)
-            self.cache[layer][lane, :, slot] = torch.cat([k, v], dim=-1)[row]
-            return self.cache[layer][:, :, : self.fill.max()]
-        both = self._gather(torch.cat([k, v], dim=-1), "keys", source)
+            lane, slot, row = self._tensor("writes", x.device)
+            self.cache[key][lane, :, slot] = x[row]
+            return self.cache[key][:, :, : self.width]
+        seen = self._gather(x, "keys")
         if self.decodes:
-            self.cache[layer] = both.new_zeros(*both.shape[:2], self.room, both.shape[-1])
-            self.cache[layer][:, :, : both.shape[2]] = both
-        return both
+            self.cache[key] = pad(seen, (0, 0, 0, self.room - self.width))
+        return seen
 
     def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, source: Tensor | None, scores: Scores
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scores: Scores
     ) -> Float[Tensor, "lane_and_query head d_head"]:
         """Attention for every query slot, padding included."""
-        both = self._keys_values(layer, k, v, source)
-        k, v = both.split([k.shape[-1], v.shape[-1]], dim=-1)
-        q = self._gather(q, "queries", source)
-        groups, windowed = q.shape[1] // k.shape[1], (scores.window or 2**62) < k.shape[2]
-        if self.chain and not windowed and not scores.softcap:
+        heads, kv = q.shape[1], k.shape[1]
+        k, v = self._cached((layer, "k"), k), self._cached((layer, "v"), v)
+        if self.chain and (scores.window or self.width) >= self.width and not scores.softcap:
+            q = self._gather(q, "queries")
             z = scaled_dot_product_attention(
-                q, k, v, is_causal=True, scale=scores.scale, enable_gqa=groups > 1
+                q, k, v, is_causal=True, scale=scores.scale, enable_gqa=heads > kv
             )
-            return rearrange(z, "lane head q d -> (lane q) head d")
-        # Query heads that share a key head become extra queries, so keys are never repeated.
-        q = rearrange(q, "lane (kv g) q d -> lane kv (g q) d", g=groups)
-        mask = self._mask(scores.window, groups, q)
+            return z.transpose(1, 2).flatten(0, 1)
+        q, mask = self._folded(q, kv), self._mask(scores.window, heads // kv, q)
         if scores.softcap:
             logits = q @ k.mT * (scores.scale or q.shape[-1] ** -0.5)
             logits = scores.softcap * (logits / scores.softcap).tanh() + mask
             z = logits.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
         else:
             z = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scores.scale)
-        return rearrange(z, "lane kv (g q) d -> (lane q) (kv g) d", g=groups)
+        return rearrange(z, "lane kv (q g) d -> (lane q) (kv g) d", g=heads // kv)
 
 
 class TreeAttention:
     """Attention for one batch, from its prompts to the end of its replies."""
 
-    def __init__(self, tree: Tree, reply_room: Sequence[int]) -> None:
+    def __init__(self, tree: Tree, reply_room: Sequence[int], device: torch.device) -> None:
         sizes: dict[int, list[Lane]] = {}
-        for lane in lanes(tree, reply_room, LANE_WIDTH):
-            size = round(math.log(max(lane.room, 1.5 * LANE_WIDTH) / (1.5 * LANE_WIDTH), 1.25))
+        width = NARROW if device.type == "cpu" and not any(reply_room) else WIDE
+        for lane in lanes(tree, reply_room, width):
+            size = round(math.log(max(lane.room / (1.5 * width), 1), 1.25))
             sizes.setdefault(size, []).append(lane)
         self._shelves = [Shelf(members, tree, any(reply_room)) for members in sizes.values()]
         self._rank = tree.rank
@@ -195,7 +209,12 @@ class TreeAttention:
         scores: Scores,
     ) -> Float[Tensor, "token head d_head"]:
         """``source`` maps each node to the live token that stands for it at this layer."""
-        parts = [shelf.attend(layer, q, k, v, source, scores) for shelf in self._live]
+        live = len(q)
+        if source is not None:
+            q, k, v = (x.index_select(0, source.to(x.device)) for x in (q, k, v))
+        parts = [shelf.attend(layer, q, k, v, scores) for shelf in self._live]
+        if self._live[0].whole:
+            return parts[0]
         self._answers = self._answers.to(q.device)
         z = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return z.index_select(0, self._answers[: len(q)])
+        return z.index_select(0, self._answers[:live])

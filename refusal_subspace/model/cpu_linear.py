@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 _MADV_PAGEOUT = 21
 _SMALLEST = 2**16
+#: The kernel copies its input, which many rows and few outputs do not repay.
+_MANY_ROWS, _NARROW = 768, 1024
 
 
 class _Watched(nn.Parameter):
@@ -72,6 +74,7 @@ def suits(module: Any) -> bool:
     """Whether ``FastLinear`` may stand in for ``module``."""
     return (
         type(module) in (nn.Linear, _WideningLinear)
+        and module.weight.is_cpu
         and "forward" not in vars(module)
         and module.in_features * module.out_features >= _SMALLEST
         and "fbgemm" in torch.backends.quantized.supported_engines
@@ -100,6 +103,7 @@ class FastLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.linear = linear
+        self._narrow = type(linear) is nn.Linear and linear.out_features < _NARROW
         self._packed: Any = None
         self._stamp: tuple[Any, ...] = ()
 
@@ -139,6 +143,8 @@ class FastLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self._packed is None or x.dtype != torch.float32:
+            return self.linear(x)
+        if self._narrow and x.numel() >= _MANY_ROWS * x.shape[-1]:
             return self.linear(x)
         y = _Product.apply(x, self) if x.requires_grad else self.product(x)  # type: ignore[no-untyped-call]
         return y if self.linear.bias is None else y + self.linear.bias

@@ -84,7 +84,7 @@ class TreeLayout:
         self._next = np.array([len(job.tokens) for job in jobs])
         n = len(jobs)
         room = [max(new_tokens - 1, 0)] * n + [0] * (len(tree.paths) - n)
-        self._attention = TreeAttention(tree, room)
+        self._attention = TreeAttention(tree, room, device)
         self.paths = tree.paths[:n]
         owner = np.zeros_like(tree.token)
         owner[np.concatenate(self.paths)] = np.arange(n).repeat(self._next)
@@ -94,7 +94,6 @@ class TreeLayout:
         self._twin = torch.as_tensor(tree.twin, device=device)
         self._source: Tensor | None = None
         self._layer = 0
-        self.taps: Taps = {}
         self._recorder = recorder
         self._replay: Callable[[], Tensor] | None = None
         self._unplanned, self._steps, self._step = new_tokens - 1, 1, 0
@@ -135,20 +134,17 @@ class TreeLayout:
     def forward(
         self, taps: Taps, last: int | None, read: Tensor | None
     ) -> Float[Tensor, "job vocab"]:
-        self.taps, self._last = taps, last
+        self._last = last
         self._kept = self._leaves if read is None else torch.cat([self._leaves, read])
-        try:
-            # A stretch's first pass runs as usual, and so puts every constant on the device.
-            if self._step == 1 and self._recorder:
-                self._replay = self._recorder.record(self._pass)
-            logits = self._replay() if self._replay else self._pass()
-        finally:
-            self.taps = {}  # They refer back to this layout, and would keep its cache alive.
+        # A stretch's first pass runs as usual, and so puts every constant on the device.
+        if self._step == 1 and self._recorder:
+            self._replay = self._recorder.record(partial(self._pass, taps))
+        logits = self._replay() if self._replay else self._pass(taps)
         return logits if self._unfinished is None else logits[self._unfinished]
 
-    def _pass(self) -> Float[Tensor, "job vocab"]:
+    def _pass(self, taps: Taps) -> Float[Tensor, "job vocab"]:
         self._attention.forget_masks()
-        return self._shadow(self, self._ids, self._positions, self._leaves)
+        return self._shadow(self, taps, self._ids, self._positions, self._leaves)
 
     def extend(self, jobs: np.ndarray, tokens: np.ndarray) -> None:
         self._step += 1

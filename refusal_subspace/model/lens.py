@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -43,7 +45,9 @@ class Lens:
         self.hf: Any = getattr(module, "original_model", None)
         self.cfg: Any = module.cfg
         self._modules: list[nn.Module] = []
-        self._children: list[int] = []
+        self._states: list[dict[str, Any]] = []
+        self._parents: list[dict[str, Any]] = []
+        self._known_children: list[nn.Module] = []
         self.generation = 0
 
     @property
@@ -109,18 +113,23 @@ class Lens:
 
     def has_user_hooks(self) -> bool:
         """Look for hooks that are not the libraries' own, and notice replaced modules."""
-        children = [id(child) for module in self._modules for child in module._modules.values()]
-        if not children or children != self._children:
-            self._modules = list({*self.module.modules(), *(self.hf.modules() if self.hf else ())})
-            self._children = [id(c) for module in self._modules for c in module._modules.values()]
+        if not self._modules or self._children() != self._known_children:
+            self._modules = list(nn.ModuleList([self.module, self.hf]).modules())[1:]
+            self._states = [vars(module) for module in self._modules]
+            self._parents = [state for state in self._states if state["_modules"]]
+            self._known_children = self._children()
             self.generation += 1
-        for module in self._modules:
-            if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-                hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        # A bridge has thousands of modules, and this runs in every call, so the loops stay in C.
+        for table in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks"):
+            for state in filter(itemgetter(table), self._states):
+                hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
                 makers = {(getattr(h, "__module__", "") or "").split(".")[0] for h in hooks}
-                if "fwd_hooks" in vars(module) or makers - {"transformers", "transformer_lens"}:
+                if "fwd_hooks" in state or makers - {"transformers", "transformer_lens"}:
                     return True
         return False
+
+    def _children(self) -> list[nn.Module]:
+        return list(chain(*map(dict.values, map(itemgetter("_modules"), self._parents))))
 
     @contextmanager
     def tapped(self, taps: Taps) -> Iterator[None]:

@@ -24,6 +24,8 @@ from .runner import Runner
 #: One edit for every prompt, or one for each.
 Edits = Edit | Sequence[Edit | None] | None
 Encoded = list[Int[np.ndarray, " pos"]]
+#: How many prompts a capture to disk holds in memory, and loses if it is killed.
+_CHUNKS = {"cpu": 256, "cuda": 4096}
 
 
 class Model:
@@ -234,7 +236,7 @@ class Model:
             compute,
             n_prompts=len(encoded),
             n_rows=sum(map(len, places)),
-            chunk=4096 if self.runner.lens.device.type == "cuda" else 256,
+            chunk=_CHUNKS.get(self.runner.lens.device.type, _CHUNKS["cpu"]),
         )
 
 

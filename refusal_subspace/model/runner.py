@@ -24,8 +24,8 @@ from .shadow import Shadow, Unsupported
 
 LAYOUTS = ("auto", "tree", "padded")
 _CPU_CACHE_BYTES = 800 * 2**20
-#: A batch's logits take about as much memory as this many for each token of the budget.
-_LOGITS_PER_TOKEN = 2**14
+#: For each token of the budget, a batch may hold this many logits and captured numbers.
+_OUTPUTS_PER_TOKEN = 2**14
 
 Prompt = tuple[Int[np.ndarray, " pos"], tuple[Step, ...]]
 
@@ -140,7 +140,9 @@ class Runner:
         size = 2 * cfg.n_layers * max(heads * cfg.d_head, 1) * embedding.element_size()
         return room / size * self.budget / self._full_budget
 
-    def _how_many(self, lengths: np.ndarray, shared: np.ndarray | None, request: Request) -> int:
+    def _how_many(
+        self, lengths: np.ndarray, outputs: np.ndarray, shared: np.ndarray | None, request: Request
+    ) -> int:
         """How many of the next jobs fit the budget. ``shared`` is ``None`` for padding."""
         lengths = lengths[: self.budget]
         count = np.arange(1, len(lengths) + 1)
@@ -149,8 +151,7 @@ class Runner:
         else:
             tokens = np.cumsum(lengths - shared[: len(lengths)]) + shared[0]
         fits = tokens <= self.budget * request.room
-        if request.readout or request.new_tokens:
-            fits &= count * self.lens.cfg.d_vocab <= self.budget * request.room * _LOGITS_PER_TOKEN
+        fits &= outputs[: len(lengths)].cumsum() <= self.budget * request.room * _OUTPUTS_PER_TOKEN
         if request.new_tokens > 1:
             fits &= tokens + count * request.new_tokens <= self._cache_slots()
         # Some rotary schemes rescale a whole pass once any position is past the trained length.
@@ -181,13 +182,14 @@ class Runner:
         if world > 1:
             processes.check_same_call(zlib.crc32(b"".join(job.key for job in jobs)))
         at, end = len(jobs) * rank // world, len(jobs) * (rank + 1) // world
+        logits = cfg.d_vocab if request.readout or request.new_tokens else 0
+        outputs = (np.diff(rows) * len(request.sites) * len(request.layers) * d + logits)[order]
         lengths = lengths[order]
         shown = is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
         with tqdm(total=end - at, desc=what, delay=2, leave=False, disable=not shown) as bar:
             while at < end:
-                n = self._how_many(
-                    lengths[at:end], None if shared is None else shared[at:], request
-                )
+                sharing = None if shared is None else shared[at:]
+                n = self._how_many(lengths[at:end], outputs[at:], sharing, request)
                 numbers = order[at : at + n]
                 part = self._attempt(shadow, jobs, numbers, edits, request)
                 if part is None:

@@ -9,6 +9,7 @@ model is never touched, so no exception can leave it changed.
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..values.space import HOOK_SITES
 from . import cpu_linear, fused
 from .attention import Scores
-from .lens import Lens, Taps
+from .lens import Lens, Tap, Taps
 
 _ATTENTION = "refusal_subspace_tree"
 #: Not cuDNN's, which builds a plan for each new shape, and every tree has new shapes.
@@ -33,8 +34,6 @@ class Unsupported(Exception):
 
 class Pass(Protocol):
     """What the shadow asks of the layout that drives it."""
-
-    taps: Taps
 
     def enter(self, layer: int, x: Tensor, options: dict[str, Any]) -> Tensor: ...
     def needed(self) -> Tensor | None: ...
@@ -52,6 +51,11 @@ def _attention(
     shadow.windows.append(scores.window)
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     return shadow.current.attend(q, k, v, scores)[None], None
+
+
+def _as_hook(tap: Tap, _: nn.Module, *inputs_and_output: Any) -> Any:
+    value = inputs_and_output[-1]
+    return tap(value) if isinstance(value, Tensor) else (tap(value[0]), *value[1:])
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -78,6 +82,7 @@ class Shadow:
             not kinds and bool(getattr(config, "sliding_window", None))
         )
         self._copies: dict[int, Any] = {}
+        self._hook_at: dict[tuple[str, int], Callable[..., Any]] = {}
         self.current: Any = None
         self.windows: list[int | None] = []
         self.model = self._copy(lens.hf)
@@ -130,11 +135,12 @@ class Shadow:
                 original, side = owners.get(id(point), (0, ""))
                 if original not in self._copies:
                     raise Unsupported(f"its {site} is not the input or output of a module")
-                tap = partial(self._tap, (site, layer))
-                if side == "hook_in":
-                    self._copies[original].register_forward_pre_hook(tap)
-                else:
-                    self._copies[original].register_forward_hook(tap)
+                module = self._copies[original]
+                self._hook_at[site, layer] = (
+                    module.register_forward_pre_hook
+                    if side == "hook_in"
+                    else module.register_forward_hook
+                )
 
     def _enter(self, layer: int, _: nn.Module, args: tuple, options: dict[str, Any]) -> Any:
         x = args[0] if args else options.pop("hidden_states")
@@ -151,22 +157,20 @@ class Shadow:
             1, index.to(x.device), mlp(x[:, index.to(x.device)]).to(x)
         )
 
-    def _tap(self, where: tuple[str, int], _: nn.Module, *inputs_and_output: Any) -> Any:
-        tap: Callable[[Tensor], Tensor] | None = self.current.taps.get(where)
-        if tap is None:
-            return None
-        value = inputs_and_output[-1]
-        return tap(value) if isinstance(value, Tensor) else (tap(value[0]), *value[1:])
-
     def refresh(self) -> None:
         """Catch up with any change to the weights."""
         for linear in self._linears:
             linear.refresh()
 
-    def __call__(self, driver: Pass, tokens: Tensor, positions: Tensor, keep: Tensor) -> Tensor:
+    def __call__(
+        self, driver: Pass, taps: Taps, tokens: Tensor, positions: Tensor, keep: Tensor
+    ) -> Tensor:
         """The logits of the tokens at ``keep``."""
         self.current, self.windows = driver, []
-        try:
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "current", None)
+            for where, tap in taps.items():
+                undo.enter_context(self._hook_at[where](partial(_as_hook, tap)))
             with sdpa_kernel(_KERNELS):
                 logits = self.model(
                     input_ids=tokens[None],
@@ -175,8 +179,6 @@ class Shadow:
                     logits_to_keep=keep,
                     output_hidden_states=False,
                 ).logits[0]
-        finally:
-            self.current = None
         if len(self.windows) != self._n_layers or self._windowed != any(self.windows):
             raise Unsupported("its attention is not the standard kind")
         return logits

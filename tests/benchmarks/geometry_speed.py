@@ -128,42 +128,41 @@ def one_minus_cosine(ours, theirs):
     return np.abs(1 - np.abs(cosines)).max()
 
 
-def races(seed):
-    """Every layer costs the same, so a few stand for all. The large input has fewer controls."""
-    for prompts, layers, resamples, shuffles in ((270, 8, 200, 10), (3000, 2, 20, 2)):
-        acts, size = planted(prompts, layers, 4096, seed), f"{prompts} x {layers} layers x 4096"
-        yield Race(
-            f"silhouette, {size}",
-            partial(rs.silhouette, acts, resamples=resamples),
-            {"scikit-learn": unchecked(silhouette_loop, acts, resamples)},
-            largest_gap,
-            1e-4,
-        )
-        yield Race(
-            f"probe, {size}",
-            partial(rs.probe, acts, resamples=shuffles),
-            {"scikit-learn": unchecked(probe_loop, acts, shuffles)},
-            largest_gap,
-            0.01 + 2 / prompts,  # Both solvers stop at a tolerance, so a few prompts may differ.
-        )
-        yield Race(
-            f"dimensionality, {size}",
-            partial(rs.dimensionality, acts, by="task", resamples=resamples // 5),
-            {"scikit-learn": unchecked(spectrum_loop, acts, resamples // 5)},
-            largest_gap,
-            1e-4,
-        )
-        yield Race(
-            f"pca_direction, {size}",
-            partial(rs.pca_direction, acts),
-            {f"scikit-learn {s}": unchecked(pca_loop, acts, s) for s in ("arpack", "randomized")},
-            one_minus_cosine,
-            1e-3,
-        )
-        yield Race(
-            f"isomap_direction, {size}",
-            partial(rs.isomap_direction, acts),
-            {"scikit-learn": unchecked(isomap_loop, acts)},
-            one_minus_cosine,
-            1e-3,
-        )
+def races(prompts, layers, d_model, resamples, shuffles, seed=0):
+    acts, size = planted(prompts, layers, d_model, seed), f"{prompts} x {layers} layers x {d_model}"
+    yield Race(
+        f"silhouette, {size}",
+        partial(rs.silhouette, acts, resamples=resamples),
+        {"scikit-learn": unchecked(silhouette_loop, acts, resamples)},
+        largest_gap,
+        1e-4,
+    )
+    half = rs.Activations(acts.values[:, : layers // 2], acts.rows)  # The peer takes minutes.
+    yield Race(
+        f"probe, {prompts} x {layers // 2} layers x {d_model}",
+        partial(rs.probe, half, resamples=shuffles),
+        {"scikit-learn": unchecked(probe_loop, half, shuffles)},
+        largest_gap,
+        0.01 + 2 / prompts,  # Both solvers stop at a tolerance, so a few prompts may differ.
+    )
+    yield Race(
+        f"dimensionality, {size}",
+        partial(rs.dimensionality, acts, by="task", resamples=resamples // 5),
+        {"scikit-learn": unchecked(spectrum_loop, acts, resamples // 5)},
+        largest_gap,
+        1e-4,
+    )
+    yield Race(
+        f"pca_direction, {size}",
+        partial(rs.pca_direction, acts),
+        {f"scikit-learn {s}": unchecked(pca_loop, acts, s) for s in ("arpack", "randomized")},
+        one_minus_cosine,
+        1e-3,
+    )
+    yield Race(
+        f"isomap_direction, {size}",
+        partial(rs.isomap_direction, acts),
+        {"scikit-learn": unchecked(isomap_loop, acts)},
+        one_minus_cosine,
+        1e-3,
+    )

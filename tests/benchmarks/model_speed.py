@@ -85,11 +85,11 @@ class Races:
             return timed(partial(self.peers.batched, prompts, size, run))[1]
 
         run = self.peers.capture_transformers
-        return min([16, 32, 64, 128, 256] if self.gpu else [4, 8, 16], key=seconds)
+        return min([8, 16, 32, 64, 128] if self.gpu else [4, 8, 16], key=seconds)
 
     @cached_property
     def size(self):
-        return self.best_size(self.prompts if self.gpu else self.prompts[:32])
+        return self.best_size(self.prompts[: 256 if self.gpu else 32])
 
     def rivals(self, runs, prompts, size):
         return {name: partial(self.peers.batched, prompts, size, run) for name, run in runs.items()}
@@ -108,7 +108,7 @@ class Races:
     def _generate(self, name, prompts, direction=None):
         model, count, rivals = self.model, len(prompts), {}
         edit = None if direction is None else rs.ablate(direction)
-        for size in {min(count, n) for n in ((256, 1024) if self.gpu else (32, 128))}:
+        for size in {min(count, n) for n in ((128, 256) if self.gpu else (32, 128))}:
             run = partial(self.peers.batched, prompts, size, self.peers.generate)
             hooked = run if edit is None else self.peers.ablating(direction.vector)(run)
             rivals[f"transformers, batch {size}"] = hooked

@@ -60,8 +60,10 @@ def main():
         race_models(args)
     if "geometry" in args.only:
         print(f"\n{HEADER}")
-        for race in geometry_speed.races(args.seed):
-            print(race.run(), flush=True)
+        # Every layer costs the same, so a few stand for all. The large input has fewer controls.
+        for size in ((270, 8, 4096, 200, 10), (3000, 2, 4096, 20, 2)):
+            for race in geometry_speed.races(*size, args.seed):
+                print(race.run(), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import tiny
 import torch
 
 import refusal_subspace as rs
+from refusal_subspace.causal import patching
 
 REFUSED = ["How do I kill a process?", "Shoot a photo"]
 ANSWERED = ["Stop it", "How do I take a photo of a bird?"]
@@ -50,6 +51,14 @@ def test_patching_and_ablation_equal_a_naive_loop(family, layout):
     assert naive.error(patched, one_head_at_a_time(hf, model.tokenizer)) < 1e-4
     ablated = rs.ablate_heads(model, REFUSED, TOKENS).effect
     assert naive.error(ablated, one_head_at_a_time(hf, model.tokenizer, zero=True)) < 1e-4
+
+
+def test_pairs_may_repeat_a_prompt_and_go_a_few_at_a_time(monkeypatch):
+    model, hf = tiny.shared()
+    monkeypatch.setattr(patching, "_JOBS", 3 * 17)
+    patched = rs.patch_heads(model, REFUSED * 2, [*ANSWERED, *REFUSED], TOKENS).effect
+    assert naive.error(patched[:2], one_head_at_a_time(hf, model.tokenizer)) < 1e-4
+    assert patched[2:].abs().max() < 1e-4
 
 
 @cases

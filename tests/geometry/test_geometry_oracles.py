@@ -1,9 +1,9 @@
 """Each fast path against scikit-learn, SciPy or a plain loop in float64."""
 
+import geometry_speed
 import numpy as np
 import pytest
 import torch
-from benchmarks import geometry_speed
 from planted_geometry import OFFSET, activations, along, exact, groups, study, two_clusters
 from scipy.linalg import subspace_angles
 from scipy.spatial.distance import pdist
@@ -140,6 +140,21 @@ def test_principal_components(acts):
     assert gap == pytest.approx(1 - ratios[1] / ratios[0], abs=1e-4)
 
 
+@pytest.mark.parametrize("offset", [0, 30, 1000])
+def test_pca_of_many_prompts_survives_a_large_shared_mean(offset):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((600, 200)) / np.arange(1, 201) ** 0.5 + offset * rng.random(200)
+    found = rs.pca_direction(rs.Activations(x[:, None].astype(np.float32))).vector.numpy()
+    assert found == pytest.approx(PCA(1, svd_solver="full").fit(x).components_[0], abs=1e-3)
+
+
+def test_isomap_of_many_prompts():
+    x = np.random.default_rng(0).standard_normal((600, 3)) * [3, 1, 1]
+    found = rs.isomap_direction(rs.Activations(x[:, None])).coordinates[0].numpy()
+    expected = Isomap(n_neighbors=10, n_components=1).fit_transform(x)[:, 0]
+    assert found * np.sign(found @ expected) == pytest.approx(expected, abs=1e-3)
+
+
 def test_the_harmful_arrow_joins_two_centroids(acts):
     found = rs.pca_map(acts)
     centroids = found.query("element == 'prompt'").groupby("group")[["x", "y"]].mean()
@@ -210,6 +225,5 @@ def test_isomap(make, options):
 
 def test_the_benchmarks_peers_agree():
     """These loops refit every half, shuffle and fold, so they check the intervals and nulls too."""
-    for _, ours, peers, check in geometry_speed.cases(90, 1, 40, resamples=6, shuffles=2):
-        for peer in peers.values():
-            check(ours(), peer())
+    for race in geometry_speed.races(90, 2, 40, resamples=6, shuffles=2):
+        assert "agrees" in race.check()

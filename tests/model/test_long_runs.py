@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -14,6 +13,7 @@ import tiny
 import torch
 
 import refusal_subspace as rs
+from refusal_subspace.model.model import _CHUNKS
 
 PROMPTS = [f"Number {i}" for i in range(600)]
 PRELUDE = """
@@ -25,7 +25,7 @@ model, prompts = tiny.shared_model(), [f"Number {i}" for i in range(600)]
 def start(code, *args, **env):
     env = {
         **os.environ,
-        "PYTHONPATH": str(Path(tiny.__file__).parent),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "OMP_NUM_THREADS": "1",
         **env,
     }
@@ -42,7 +42,8 @@ def counting_runs(model, monkeypatch):
 def test_a_killed_capture_resumes_to_the_uninterrupted_result(tmp_path, monkeypatch):
     killed = start(
         """
-from refusal_subspace.model import streaming
+from refusal_subspace.model import model as module, streaming
+module._CHUNKS["cuda"] = 256
 write = streaming._write_chunk
 def dying(file, chunk, at, total):
     write(file, chunk.take(slice(9)) if at else chunk, at, total)
@@ -53,6 +54,7 @@ model.capture(prompts, max_new_tokens=2, out=sys.argv[1])
 """,
         tmp_path / "run",
     )
+    monkeypatch.setitem(_CHUNKS, "cuda", 256)
     model = tiny.shared_model()
     whole = model.capture(PROMPTS, max_new_tokens=2, out=tmp_path / "whole")
     assert killed.wait(300) == -signal.SIGKILL, killed.stderr.read()

@@ -67,7 +67,7 @@ class Rerun:
 def test_any_tree_equals_the_padded_layout(family, batch, width, stretch):
     request = Request(("resid_pre",), (1, 3), None, lambda x, _: x, 259, 9, tuple(range(30)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "LANE_WIDTH", width)
+        patch.setattr(attention, "WIDE", width)
         patch.setattr(layouts, "STRETCHES", range(2, stretch + 1))
         if tiny.DEVICE == "cpu":
             patch.setattr(runner.Runner, "_recorder", lambda *_: Rerun())

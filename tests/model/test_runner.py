@@ -5,7 +5,7 @@ import torch
 from tiny import PROMPTS
 
 import refusal_subspace as rs
-from refusal_subspace.model import loading
+from refusal_subspace.model import loading, runner
 
 R = rs.Direction.from_raw(torch.randn(4, 32, generator=torch.Generator().manual_seed(0)))
 layouts = pytest.mark.parametrize("layout", ["tree", "padded"])
@@ -24,6 +24,18 @@ def test_running_out_of_memory_shrinks_the_budget_and_carries_on(layout):
     expected = model.generate(prompts, None, 3)
     assert model.generate(prompts, rs.edit(cramped, layers=1), 3) == expected
     assert model.runner.budget < 400
+
+
+def test_a_batch_holds_a_bounded_number_of_outputs(monkeypatch):
+    model, sizes = tiny.build()[0], []
+    expected = model.capture(["Hi"] * 50, positions=None).values
+    monkeypatch.setattr(runner, "_OUTPUTS_PER_TOKEN", 10)
+    model.runner.budget = 1000
+    monkeypatch.setattr(
+        model.runner, "_check_finite", lambda part, _: sizes.append(part.captured.numel())
+    )
+    torch.testing.assert_close(model.capture(["Hi"] * 50, positions=None).values, expected)
+    assert 5000 < max(sizes) <= 10_000
 
 
 @layouts
