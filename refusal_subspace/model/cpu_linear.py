@@ -112,30 +112,38 @@ class FastLinear(nn.Module):
         """Some models read their layers' dtype from this."""
         return self.linear.weight
 
-    @torch.no_grad()
-    def refresh(self) -> None:
-        """Pack the weight, unless it is unchanged since it was last packed."""
-        weight = self.linear.weight
+    @property
+    def _usable(self) -> bool:
         widened = isinstance(self.linear, _WideningLinear)
-        usable = weight.is_cpu and (widened or weight.dtype == torch.float32)
+        return self.weight.is_cpu and (widened or self.weight.dtype == torch.float32)
+
+    @torch.no_grad()
+    def _version_now(self) -> tuple[Any, ...]:
+        weight = self.weight
         stamp: tuple[Any, ...] = (weight.data_ptr(), weight.is_inference() or weight._version)
         if type(weight) is _Watched:  # Reading it would bring it back into memory.
             stamp += (weight.uses,)
-        elif usable:  # Writes through `.data` leave the version as it was.
+        elif self._usable:  # Writes through `.data` leave the version as it was.
             stamp += (weight[0].sum().item(), weight[:, 0].sum().item())
-        if stamp == self._stamp:
-            return
-        self._packed, self._stamp = None, ()
-        if usable and psutil.virtual_memory().available > 2**30 + 8 * weight.nbytes:
-            self._pack(weight)
-        self._stamp = stamp
+        return stamp
 
-    def _pack(self, weight: Tensor) -> None:
-        wide = weight.float()
-        if (wide - wide.half()).norm() <= 2**-24 * wide.norm():
-            self._packed = torch.ops.quantized.linear_prepack_fp16(wide, None)
-            del wide
-            release(weight)
+    @property
+    def stale(self) -> bool:
+        """Whether the weight has changed since it was last packed."""
+        return self._version_now() != self._stamp
+
+    @torch.no_grad()
+    def pack(self) -> None:
+        """Pack the weight, if float16 holds it and there is memory to spare."""
+        weight, self._packed, self._stamp = self.weight, None, ()
+        if self._usable and psutil.virtual_memory().available > 2**30 + 8 * weight.nbytes:
+            wide = weight.float()
+            lost = torch.stack([(rows - rows.half()).norm() for rows in wide.split(64)])
+            if lost.norm() <= 2**-24 * wide.norm():
+                self._packed = torch.ops.quantized.linear_prepack_fp16(wide, None)
+                del wide
+                release(weight)
+        self._stamp = self._version_now()
 
     def product(self, x: Tensor) -> Tensor:
         """``x @ weight.T``."""

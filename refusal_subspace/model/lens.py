@@ -32,6 +32,11 @@ Tap = Callable[[Tensor], Tensor]
 Taps = dict[tuple[str, int], Tap]
 
 
+def _from_the_libraries(hook: Callable[..., Any]) -> bool:
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return module.split(".")[0] in ("transformers", "transformer_lens")
+
+
 class Lens:
     """A TransformerLens model of either kind."""
 
@@ -123,8 +128,7 @@ class Lens:
         for table in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks"):
             for state in filter(itemgetter(table), self._states):
                 hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
-                makers = {(getattr(h, "__module__", "") or "").split(".")[0] for h in hooks}
-                if "fwd_hooks" in state or makers - {"transformers", "transformer_lens"}:
+                if "fwd_hooks" in state or not all(map(_from_the_libraries, hooks)):
                     return True
         return False
 

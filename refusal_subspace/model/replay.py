@@ -5,7 +5,7 @@ A pass launches over a thousand small kernels, and launching them takes longer t
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -40,16 +40,14 @@ class Recorder:
     def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         """A quicker ``run``, which returns the same tensor each time. Recording runs nothing."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._latest.pool() if self._latest else None, "thread_local")
-            try:
-                with _no_waiting():
-                    output = run()
-            except RuntimeError as error:
-                self.works = isinstance(error, torch.OutOfMemoryError)
-                return None
-            finally:
-                graph.capture_end()
+        try:
+            with torch.cuda.stream(self._stream), _no_waiting(), ExitStack() as capturing:
+                graph.capture_begin(self._latest.pool() if self._latest else None, "thread_local")
+                capturing.callback(graph.capture_end)
+                output = run()
+        except RuntimeError as error:
+            self.works = isinstance(error, torch.OutOfMemoryError)
+            return None
         self._latest = graph
 
         def replay() -> Tensor:

@@ -48,16 +48,20 @@ class Runner:
 
     Attributes:
         budget: The most prompt tokens in one pass. It halves when memory runs out.
-        why_padded: Why this model cannot take the tree, once that is known.
     """
 
     def __init__(self, lens: Lens, layout: str) -> None:
         self.lens, self.layout = lens, layout
         self.budget = self._full_budget = 32768 if lens.device.type == "cuda" else 1536
-        self.why_padded: str | None = None
+        self._unsupported: str | None = None
         self._shadow: Shadow | None = None
         self._checked = -1
         self._recorders = cache(Recorder)
+
+    @property
+    def why_padded(self) -> str | None:
+        """Why this model cannot take the tree, once that is known."""
+        return "it carries hooks" if self.lens.has_user_hooks() else self._unsupported
 
     def shadow(self) -> Shadow | None:
         """The shadow model, if the next call may use the tree."""
@@ -65,16 +69,16 @@ class Runner:
             return None
         if self._checked != self.lens.generation:
             try:
-                self._shadow, self.why_padded = self._confirmed(Shadow(self.lens)), None
+                self._shadow, self._unsupported = self._confirmed(Shadow(self.lens)), None
             except Exception as error:  # Whatever an unknown architecture makes of the tree.
                 if _out_of_memory(error):
                     raise
-                self._shadow, self.why_padded = None, str(error)
+                self._shadow, self._unsupported = None, str(error)
             self._checked = self.lens.generation
         if self._shadow:
             self._shadow.refresh()
         elif self.layout == "tree":
-            raise ValueError(f"This model cannot take the prefix tree: {self.why_padded}.")
+            raise ValueError(f"This model cannot take the prefix tree: {self._unsupported}.")
         return self._shadow
 
     def _confirmed(self, shadow: Shadow) -> Shadow:
@@ -229,6 +233,7 @@ class Runner:
             self._check_finite(part, request.layers)
             return part
         self.budget = max(1, self.budget // 2)
+        self._recorders.cache_clear()
         gc.collect()
         torch.cuda.empty_cache()
         return None

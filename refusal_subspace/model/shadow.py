@@ -9,6 +9,7 @@ model is never touched, so no exception can leave it changed.
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
@@ -159,8 +160,9 @@ class Shadow:
 
     def refresh(self) -> None:
         """Catch up with any change to the weights."""
-        for linear in self._linears:
-            linear.refresh()
+        # Packing one matrix takes one thread. More than a few at once would take much memory.
+        with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
+            list(pool.map(cpu_linear.FastLinear.pack, [m for m in self._linears if m.stale]))
 
     def __call__(
         self, driver: Pass, taps: Taps, tokens: Tensor, positions: Tensor, keep: Tensor

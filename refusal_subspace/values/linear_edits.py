@@ -39,7 +39,7 @@ def _projection(basis: Float[Tensor, "rank d_model"]) -> Callable[[Tensor, Visit
         b = placed(x.device).to(wide.dtype)
         if len(b) == 1:  # Computes in the wider type, with no wide copy of the result.
             return x.addcmul_((wide @ b[0])[:, None], b, value=-1)
-        return wide.addmm_(wide @ b.T, b, alpha=-1)
+        return wide.addmm_((wide @ b.T).to(wide), b, alpha=-1)  # Autocast narrows the product.
 
     return project_out
 

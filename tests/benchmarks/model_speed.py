@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 import warnings
 from functools import cached_property, partial
 
@@ -85,7 +86,10 @@ class Races:
             return timed(partial(self.peers.batched, prompts, size, run))[1]
 
         run = self.peers.capture_transformers
-        return min([8, 16, 32, 64, 128] if self.gpu else [4, 8, 16], key=seconds)
+        sizes = [8, 16, 32, 64, 128] if self.gpu else [2, 4, 8, 16]
+        best = min(sizes, key=seconds)
+        print(f"Of batch sizes {sizes}, {best} suits the peers best", file=sys.stderr)
+        return best
 
     @cached_property
     def size(self):
@@ -101,7 +105,7 @@ class Races:
             "nnsight": self.peers.capture_nnsight,
             "steering-vectors": self.peers.capture_steering_vectors,
         }
-        floor = self.floor(self.distinct(prompts)) * (1 - 1 / self.model.n_layers)
+        floor = self.floor(self.distinct(prompts), skipped=2)
         rivals = self.rivals(runs, prompts, size)
         return Race(name, lambda: self.model.capture(prompts).values, rivals, *self.close, floor)
 
@@ -115,7 +119,7 @@ class Races:
         ours = partial(model.generate, prompts, edit)
         replies = model.run(model.encode(prompts), edit, model.decoding(32), "").replies
         going = (replies[:, :-1] >= 0).sum(0).tolist()
-        floor = self.floor(self.distinct(prompts), count) + sum(self.floor(n, n) for n in going)
+        floor = self.floor(self.distinct(prompts), count) + sum(self.floor(n, n, 0) for n in going)
         return Race(name, ours, rivals, *self.replies, floor)
 
     def capture(self):

@@ -1,7 +1,9 @@
 """The same work in other libraries, tuned: sorted by length, fused attention, no spare logits."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import product
+from types import SimpleNamespace
 
 import pandas as pd
 import torch
@@ -38,7 +40,12 @@ class Peers:
         for part, batch in list(self.batches(prompts, size)):
             for i, result in zip(part, run(batch), strict=True):
                 results[i] = result
-        return results if isinstance(results[0], str) else torch.stack(results).cpu()
+        if isinstance(results[0], str):
+            return results
+        whole = torch.stack(results)
+        if whole.is_cuda:
+            return torch.empty_like(whole, device="cpu", pin_memory=True).copy_(whole)
+        return whole
 
     @contextmanager
     def without_last_block(self):
@@ -174,10 +181,12 @@ class Peers:
             return log_odds(logits[:, -1].float().log_softmax(-1), token)[0]
 
         index = pd.DataFrame(self.heads(every), columns=["layer", "head"])
+        run = partial(self.lens.run_with_hooks, logits_to_keep=1, use_cache=False)
+        lean = SimpleNamespace(cfg=self.lens.cfg, run_with_hooks=run)
         patched = patching.generic_activation_patch(
-            self.lens, ours, cache, metric, setter, "z", index_df=index
+            lean, ours, cache, metric, setter, "z", index_df=index
         )
-        return (patched - metric(self.lens(ours))).cpu()
+        return (patched - metric(run(ours))).cpu()
 
     @torch.no_grad()
     def patch_rows(self, refused, answered, token, every, size):

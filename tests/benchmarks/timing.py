@@ -72,12 +72,15 @@ class Floor:
         large = torch.ones(size * 2**16, device=hf.device)
         self.bytes = large.nbytes / timed(large.sum)[1]
         self.blocks = sum(p.numel() for p in hf.model.layers.parameters())
-        self.head = hf.lm_head.weight.numel()
+        self.layers, self.head = len(hf.model.layers), hf.lm_head.weight.numel()
 
     def __str__(self):
         return f"{2 * self.products / 1e9:,.0f} GFLOP/s, {self.bytes / 1e9:,.0f} GB/s"
 
-    def __call__(self, tokens, logits=0):
-        """`tokens` through every block, and `logits` rows through the unembedding."""
-        parts = ((self.blocks, tokens), (self.head, logits))
+    def __call__(self, tokens, logits=0, skipped=1):
+        """`tokens` through the blocks, and `logits` rows through the unembedding.
+
+        The last block that runs is needed only for the tokens that are read, so it is `skipped`.
+        """
+        parts = ((self.blocks * (1 - skipped / self.layers), tokens), (self.head, logits))
         return sum(size * max(n / self.products, 2 / self.bytes) for size, n in parts if n)

@@ -96,6 +96,7 @@ def test_a_users_hooks_fire_see_batch_and_position_and_stay(pair):
 
     model.lens.add_hook("blocks.1.hook_resid_pre", hook)
     try:
+        assert model.runner.why_padded == "it carries hooks"
         for _ in range(2):
             ours = model.logprobs(PROMPTS[:3], rs.steer(R[1], 0.5))
     finally:

@@ -205,3 +205,10 @@ def test_an_edit_takes_its_device_and_dtype_from_the_activation(device):
     x = torch.ones(2, 5, 32, dtype=torch.bfloat16, device=device)
     for _, hook in (rs.ablate(R[1]) + rs.steer(R[2])).hooks(tiny.shared_model()):
         assert (hook(x).dtype, hook(x).device) == (x.dtype, x.device)
+
+
+def test_a_subspace_is_ablated_under_autocast():
+    plane, x = rs.Subspace(R.vectors[:2], layer=1), torch.randn(2, 5, 32)
+    with torch.autocast("cpu"):
+        edited = rs.ablate(plane).hooks(tiny.shared_model())[0][1](x)
+    assert naive.error(edited, x - x @ plane.basis.T @ plane.basis) < 0.01
