@@ -2,8 +2,9 @@
 
 python tests/benchmarks/scaling.py [--model NAME] [--llama-8b-shape] [--prompts N] [--only OPS]
 
-`patch` takes one pair for each 100 prompts. Memory is what the call adds at its peak, less its result. Pages of a memory-mapped file are left
-out, since the system takes them back when it needs them. Needs Linux.
+`patch` takes one pair for each 100 prompts. Memory is what the call adds at its peak, less its
+result. Pages of a memory-mapped file are left out, since the system takes them back when it needs
+them. Needs Linux.
 """
 
 import argparse
