@@ -5,6 +5,7 @@ import math
 import sys
 import warnings
 from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -81,15 +82,19 @@ class Races:
         shared = sort_jobs([edits.job(ids, ()) for ids in encoded])[1]
         return sum(map(len, encoded)) - int(shared.sum())
 
-    def best_size(self, prompts):
-        def seconds(size):
-            return timed(partial(self.peers.batched, prompts, size, run))[1]
+    def best_size(self, prompts, sizes=None, run=None):
+        """The peers' best batch size. On a GPU, cuDNN's attention is left on only if it helps."""
 
-        run = self.peers.capture_transformers
-        sizes = [8, 16, 32, 64, 128] if self.gpu else [2, 4, 8, 16]
-        best = min(sizes, key=seconds)
-        print(f"Of batch sizes {sizes}, {best} suits the peers best", file=sys.stderr)
-        return best
+        def seconds(setting):
+            torch.backends.cuda.enable_cudnn_sdp(setting[1])
+            return timed(partial(self.peers.batched, prompts, setting[0], run))[1]
+
+        run = run or self.peers.capture_transformers
+        sizes = sizes or ([8, 16, 32, 64] if self.gpu else [2, 4, 8, 16])
+        size, cudnn = min(product(sizes, {False, self.gpu}), key=seconds)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
+        print(f"Peers: batch {size} of {sizes}, {'' if cudnn else 'no '}cuDNN", file=sys.stderr)
+        return size
 
     @cached_property
     def size(self):
@@ -112,6 +117,8 @@ class Races:
     def _generate(self, name, prompts, direction=None):
         model, count, rivals = self.model, len(prompts), {}
         edit = None if direction is None else rs.ablate(direction)
+        if self.gpu:
+            self.best_size(prompts[:128], [128], self.peers.generate)
         for size in {min(count, n) for n in ((128, 256) if self.gpu else (32, 128))}:
             run = partial(self.peers.batched, prompts, size, self.peers.generate)
             hooked = run if edit is None else self.peers.ablating(direction.vector)(run)
@@ -191,8 +198,9 @@ class Races:
         yield Race(name, ours, rivals, difference, self.effects[1], floor, scale)
 
     def single(self):
-        yield self._capture("capture one prompt", self.prompts[:1], 1)
-        yield self._generate("generate for one prompt", self.prompts[:1])
+        one = self.prompts[:1]
+        yield self._capture("capture one prompt", one, self.best_size(one, [1]))
+        yield self._generate("generate for one prompt", one)
 
     def long(self):
         count = max(2, len(self.prompts) // 64)
@@ -200,4 +208,4 @@ class Races:
             " ".join(self.contents["content"].sample(80, random_state=i)) for i in range(count)
         ]
         name = f"capture {count} prompts of about {len(self.model.encode(texts)[0])} tokens"
-        yield self._capture(name, texts, self.best_size(texts) if self.gpu else 1)
+        yield self._capture(name, texts, self.best_size(texts, [1, 4, 16]) if self.gpu else 1)
