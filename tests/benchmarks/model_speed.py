@@ -90,7 +90,7 @@ class Races:
             return timed(partial(self.peers.batched, prompts, setting[0], run))[1]
 
         run = run or self.peers.capture_transformers
-        sizes = sizes or ([8, 16, 32, 64] if self.gpu else [2, 4, 8, 16])
+        sizes = sizes or ([8, 16, 32, 64, 128] if self.gpu else [2, 4, 8, 16, 32])
         size, cudnn = min(product(sizes, {False, self.gpu}), key=seconds)
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
         print(f"Peers: batch {size} of {sizes}, {'' if cudnn else 'no '}cuDNN", file=sys.stderr)
@@ -98,7 +98,11 @@ class Races:
 
     @cached_property
     def size(self):
-        return self.best_size(self.prompts[: 256 if self.gpu else 32])
+        """Tuned on neighbours in length, which need as little padding as the whole set does."""
+        ids, half = self.model.encode(self.prompts), 128 if self.gpu else 16
+        ordered = [self.prompts[i] for i in np.argsort([len(row) for row in ids])]
+        middle = len(ordered) // 2
+        return self.best_size(ordered[max(0, middle - half) : middle + half])
 
     def rivals(self, runs, prompts, size):
         return {name: partial(self.peers.batched, prompts, size, run) for name, run in runs.items()}
