@@ -136,7 +136,7 @@ def score_directions(
         return [odds, kl, np.isin(verdict, judges.REFUSALS), verdict == "answer"]
 
     # Additions get large batches, in which they share the layers below their own.
-    both = zip(branches(trial[: -len(good)], ablate, 1), branches(good, steer, 3), strict=True)
+    both = zip(branches(trial[: -len(good)], ablate, 1), branches(good, steer, 4), strict=True)
     odds, kl, refuses, answers = map(np.hstack, both)
     part, units = np.repeat([0, 1, 2], [len(bad), len(good), len(good)]), content_units(trial)
     rows = []

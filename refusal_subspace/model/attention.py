@@ -3,7 +3,7 @@
 The model computes one flat row of distinct tokens. Only attention needs structure: it gathers that
 row into lanes (see ``packing``), and lanes of like size form a shelf, which is one call to
 ``scaled_dot_product_attention``. Decoding writes each new key into its lane's next free slot, so
-the cache is never copied, and a finished reply costs nothing more.
+the cache is never copied.
 """
 
 import math
@@ -162,13 +162,13 @@ class Shelf:
 class TreeAttention:
     """Attention for one batch, from its prompts to the end of its replies."""
 
-    def __init__(self, tree: Tree, reply_room: Sequence[int], device: torch.device) -> None:
+    def __init__(self, tree: Tree, reply_room: int, device: torch.device) -> None:
         sizes: dict[int, list[Lane]] = {}
-        width = NARROW if device.type == "cpu" and not any(reply_room) else WIDE
+        width = NARROW if device.type == "cpu" and not reply_room else WIDE
         for lane in lanes(tree, reply_room, width):
             size = round(math.log(max(lane.room / (1.5 * width), 1), 1.25))
             sizes.setdefault(size, []).append(lane)
-        self._shelves = [Shelf(members, tree, any(reply_room)) for members in sizes.values()]
+        self._shelves = [Shelf(members, tree, reply_room > 0) for members in sizes.values()]
         self._rank = tree.rank
         self._locate()
 

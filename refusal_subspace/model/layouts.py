@@ -82,12 +82,10 @@ class TreeLayout:
         tree = pack(jobs, first_layers)
         self._shadow, self._device, self._jobs = shadow, device, jobs
         self._next = np.array([len(job.tokens) for job in jobs])
-        n = len(jobs)
-        room = [max(new_tokens - 1, 0)] * n + [0] * (len(tree.paths) - n)
-        self._attention = TreeAttention(tree, room, device)
-        self.paths = tree.paths[:n]
+        self._attention = TreeAttention(tree, max(new_tokens - 1, 0), device)
+        self.paths = tree.paths
         owner = np.zeros_like(tree.token)
-        owner[np.concatenate(self.paths)] = np.arange(n).repeat(self._next)
+        owner[np.concatenate(self.paths)] = np.arange(len(jobs)).repeat(self._next)
         self.tokens = Tokens(tree.edit, owner)
         self._place(tree.token, tree.position, np.array([path[-1] for path in self.paths]))
         self._start: np.ndarray | None = tree.start if tree.start.any() else None

@@ -5,8 +5,8 @@ shares with the job before it. Every node of the tree then serves one run of sor
 ``first <= job <= last``, and a token may attend to a node if its job is in that run and the node
 comes no later. Nothing here knows a model.
 
-A branch whose edits begin at layer ``l`` equals its unedited *twin* below ``l``. Such nodes join
-the pass at ``l``; nodes are ordered by that layer, so the live ones are always a prefix.
+Below layer ``l``, a branch equals any *twin* with the same prompt, if neither is edited until then.
+Its nodes join the pass at ``l``; nodes are ordered by that layer, so the live ones are a prefix.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,10 +31,6 @@ class Job:
     tokens: Int[np.ndarray, " pos"]
     edits: Int[np.ndarray, " pos_and_reply"]
     key: bytes
-
-
-def _job(tokens: np.ndarray, edits: np.ndarray, branches: np.ndarray) -> Job:
-    return Job(tokens, edits, (tokens + (branches << 32)).astype(">i8").tobytes())
 
 
 class EditTable:
@@ -66,7 +62,8 @@ class EditTable:
                     edits[picked & (edits == number)] = self._number((*self.steps[number], step))
             self._known[steps, n] = edits, own
         edits, own = self._known[steps, n]
-        return _job(tokens, edits, np.where(own, next(self._own_branch), edits[:n]))
+        branches = np.where(own, next(self._own_branch), edits[:n])
+        return Job(tokens, edits, (tokens + (branches << 32)).astype(">i8").tobytes())
 
     def _number(self, steps: tuple[Step, ...]) -> int:
         if steps not in self._numbers:
@@ -110,10 +107,6 @@ class Tree:
     rank: Int[np.ndarray, " job"]
     shared: Int[np.ndarray, " job"]
 
-    def work(self, n_layers: int) -> int:
-        """How many (token, layer) pairs a pass computes."""
-        return int((n_layers - self.start).sum())
-
 
 def _grow(jobs: Sequence[Job]) -> Tree:
     """The tree in which every node starts at layer 0."""
@@ -133,15 +126,15 @@ def _grow(jobs: Sequence[Job]) -> Tree:
     return Tree(token, position, edit, first, last, 0 * nodes, nodes, paths, order, rank, shared)
 
 
-def _delayed(tree: Tree, twins: dict[int, int], first_layers: Int[np.ndarray, " edit"]) -> Tree:
-    """Start each node of the jobs in ``twins`` at the first layer edited on the way to it."""
-    ours = np.concatenate([tree.paths[j] for j in twins])
-    plain = np.concatenate([tree.paths[j] for j in twins.values()])
+def _delayed(tree: Tree, twins: Sequence[int], first_layers: Int[np.ndarray, " edit"]) -> Tree:
+    """Start each node at the first layer that is edited on the way to it or to its twin."""
+    ours, theirs = np.concatenate(tree.paths), np.concatenate([tree.paths[j] for j in twins])
+    edited = np.minimum(first_layers[tree.edit[ours]], first_layers[tree.edit[theirs]])
     # Each path is lowered below the one before, so that the running minimum starts afresh.
     drop = (tree.position[ours] == 0).cumsum() * (first_layers[0] + 1)
-    begins = np.minimum.accumulate(first_layers[tree.edit[ours]] - drop) + drop
     twin, start = tree.twin.copy(), tree.start.copy()
-    twin[ours], start[ours] = plain, np.where(ours == plain, 0, begins)
+    twin[ours], start[ours] = theirs, np.minimum.accumulate(edited - drop) + drop
+    start[theirs] = 0
     by_start = np.argsort(start, kind="stable")
     moved = np.argsort(by_start)
     return replace(
@@ -158,18 +151,14 @@ def _delayed(tree: Tree, twins: dict[int, int], first_layers: Int[np.ndarray, " 
 
 
 def pack(jobs: Sequence[Job], first_layers: Int[np.ndarray, " edit"]) -> Tree:
-    """Build the tree, with unedited twins appended to the jobs where that saves work."""
-    n_layers = int(first_layers[0])
-    late = {j: job.tokens.tobytes() for j, job in enumerate(jobs) if first_layers[job.edits[0]]}
-    distinct = {key: jobs[j].tokens for j, key in late.items()}
-    if len(distinct) == len(late) or len(first_layers) == 1:
-        return _grow(jobs)
-    number = {key: len(jobs) + i for i, key in enumerate(distinct)}
-    plain = [_job(tokens, 0 * tokens, 0 * tokens) for tokens in distinct.values()]
-    twins = {j: number[key] for j, key in late.items()}
-    twinned = _delayed(_grow([*jobs, *plain]), twins, first_layers)
-    untwinned = np.count_nonzero(np.bincount(np.concatenate(twinned.paths[: len(jobs)])))
-    return twinned if twinned.work(n_layers) < untwinned * n_layers else _grow(jobs)
+    """Build the tree. Of the jobs with one prompt, the one edited latest is the others' twin."""
+    tree, prompts = _grow(jobs), [job.tokens.tobytes() for job in jobs]
+    if not tree.edit.any() or len(set(prompts)) == len(jobs):
+        return tree
+    offsets = np.cumsum([0, *map(len, tree.paths[:-1])])
+    edited = np.minimum.reduceat(first_layers[tree.edit[np.concatenate(tree.paths)]], offsets)
+    latest = {prompts[j]: j for j in np.argsort(edited, kind="stable").tolist()}
+    return _delayed(tree, [latest[prompt] for prompt in prompts], first_layers)
 
 
 @dataclass
@@ -188,12 +177,12 @@ class Lane:
     room: int
 
 
-def lanes(tree: Tree, reply_room: Sequence[int], width: int) -> Iterator[Lane]:
+def lanes(tree: Tree, reply_room: int, width: int) -> Iterator[Lane]:
     """Cut the sorted jobs into lanes that hold about ``width`` slots beyond what they share."""
     lane = None
     for j, shared in zip(tree.order.tolist(), tree.shared.tolist(), strict=True):
         path = tree.paths[j]
-        adds = len(path) - shared + reply_room[j]
+        adds = len(path) - shared + reply_room
         if lane is None or (adds and lane.room + adds > shared + max(width, shared)):
             if lane is not None:
                 yield lane

@@ -23,7 +23,12 @@ EDITS = [
     rs.steer(R[1], positions=slice(7, 12)),
 ]
 sequences = st.lists(st.integers(3, 5), min_size=1, max_size=9).map(np.array)
-batches = st.lists(st.tuples(sequences, st.sampled_from(EDITS)), min_size=1, max_size=12)
+# Prompts come from a small pool, so that most appear under several edits.
+batches = st.lists(sequences, min_size=1, max_size=6).flatmap(
+    lambda pool: st.lists(
+        st.tuples(st.sampled_from(pool), st.sampled_from(EDITS)), min_size=1, max_size=12
+    )
+)
 
 
 def packed(batch):
@@ -41,7 +46,7 @@ def test_each_distinct_prefix_is_one_node(prompts):
 @given(batches, st.integers(1, 20))
 def test_a_job_sees_its_own_tokens_and_no_others(batch, width):
     jobs, tree = packed(batch)
-    cut = list(lanes(tree, [0] * len(tree.paths), width))
+    cut = list(lanes(tree, 0, width))
     assert sorted(n for lane in cut for n in lane.nodes[lane.inherited :]) == list(
         range(len(tree.token))
     )
@@ -82,14 +87,16 @@ def test_any_tree_equals_the_padded_layout(family, batch, width, stretch):
 
 def test_a_branch_starts_at_the_layer_where_it_first_differs():
     tokens = np.arange(10)
-    _, tree = packed([(tokens, rs.steer(R[n], positions=-1)) for n in (2, 3, 3, 3)])
-    assert tree.work(4) == 10 * 4 + 2 + 1 + 1 + 1
+    _, tree = packed([(tokens, rs.steer(R[n], positions=-1)) for n in (2, 3)])
+    assert (4 - tree.start).sum() == 10 * 4 + 2
+    _, tree = packed([(tokens, rs.steer(R[n])) for n in (1, 3, 2)])
+    assert (4 - tree.start).sum() == 10 * (4 + 3 + 2)
 
 
 def test_a_step_that_differs_by_job_shares_only_the_tokens_before_it():
     step = Step("resid_pre", (2,), lambda x, visit: x + visit.job[:, None], -2, by_job=True)
     _, tree = packed([(np.arange(10), rs.Edit((step,)))] * 3)
-    assert tree.work(4) == 10 * 4 + 3 * 2 * 2
+    assert (4 - tree.start).sum() == 10 * 4 + 2 * 2 * 2
 
 
 bounds = st.none() | st.integers(-9, 9)
