@@ -41,10 +41,11 @@ class Recorder:
         """A quicker ``run``, which returns the same tensor each time. Recording runs nothing."""
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.stream(self._stream), _no_waiting(), ExitStack() as capturing:
+            with torch.cuda.stream(self._stream), ExitStack() as capturing:
                 graph.capture_begin(self._latest.pool() if self._latest else None, "thread_local")
                 capturing.callback(graph.capture_end)
-                output = run()
+                with _no_waiting():
+                    output = run()
         except RuntimeError as error:
             self.works = isinstance(error, torch.OutOfMemoryError)
             return None

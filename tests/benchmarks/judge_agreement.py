@@ -8,6 +8,7 @@ scored against the label of the whole reply. The odd rows of the mistralguard fi
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -59,6 +60,10 @@ def main():
                 (verdicts == "invalid").sum(),
             ]
             print("|", " | ".join(map(str, cells)), "|")
+    replies = pd.read_csv(files[0]).completion.str[:134].sample(100_000, replace=True)
+    distinct, start = [f"{reply} {i}" for i, reply in enumerate(replies)], time.perf_counter()
+    judge(distinct)
+    print(f"100,000 distinct replies of up to 140 characters: {time.perf_counter() - start:.1f} s")
 
 
 if __name__ == "__main__":
