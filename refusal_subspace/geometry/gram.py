@@ -8,6 +8,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from .threads import scipy_pool
+
 MAX_PROMPTS = 6000
 # Up to this size a full eigendecomposition is quicker than Lanczos iteration.
 DENSE = 100
@@ -69,7 +71,10 @@ def top_eigen(
         values, vectors = np.linalg.eigh(matrix @ np.eye(size, dtype=matrix.dtype))
     else:
         start = np.random.default_rng(0).standard_normal(size, dtype=matrix.dtype)
-        values, vectors = eigsh(matrix, count, which="LA", v0=start, ncv=2 * count + 6, tol=1e-6)
+        with scipy_pool().limit(limits=1):  # Its spinning would halve NumPy's speed.
+            values, vectors = eigsh(
+                matrix, count, which="LA", v0=start, ncv=2 * count + 6, tol=1e-6
+            )
     return values[::-1][:count], vectors.T[::-1][:count]
 
 

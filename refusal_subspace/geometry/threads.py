@@ -6,8 +6,10 @@ pool of threads that spin while they wait, so on a busy machine more threads are
 
 from collections.abc import Callable
 from functools import cache, wraps
+from os.path import realpath
 from typing import ParamSpec, TypeVar
 
+import scipy
 from threadpoolctl import ThreadpoolController
 
 from ..values import Activations
@@ -17,6 +19,13 @@ R = TypeVar("R")
 SMALL = 2000
 
 _controller = cache(ThreadpoolController)
+
+
+@cache
+def scipy_pool() -> ThreadpoolController:
+    """The threads of the BLAS that comes in SciPy's wheel, as opposed to NumPy's."""
+    folder, files = realpath(scipy.__path__[0]), (p["filepath"] for p in _controller().info())
+    return _controller().select(filepath=[file for file in files if file.startswith(folder)])
 
 
 def one_thread_if_small(analysis: Callable[P, R]) -> Callable[P, R]:
