@@ -2,15 +2,12 @@ from . import data, judges, plot
 from .causal import (
     HeadEffects,
     Selection,
-    TaskSteering,
     ablate_heads,
     apply_selection_rule,
     assign_groups,
     attribute_heads,
-    baseline_edits,
     compare,
     edit_outcomes,
-    fit_task_steering,
     flip_rates,
     head_contributions,
     kl_divergence,
@@ -21,12 +18,9 @@ from .causal import (
     patch_layers,
     refusal_rates,
     refusal_tokens,
-    safe_constellations,
     score_directions,
     select_direction,
-    steer_by_layer,
     summarise_outcomes,
-    tradeoff,
 )
 from .geometry import (
     auroc,
@@ -44,6 +38,7 @@ from .geometry import (
     layer_cosine,
     pca_direction,
     pca_map,
+    pick_layer,
     principal_angles,
     probe,
     project,
@@ -60,6 +55,14 @@ from .geometry import (
 )
 from .judges import judge
 from .model import Model, load, wrap
+from .steering import (
+    TaskSteering,
+    baseline_edits,
+    fit_task_steering,
+    safe_constellations,
+    steer_by_layer,
+    tradeoff,
+)
 from .study import CAUTIOUS_SYSTEM, Study, claims, run_recovery, run_study, side_by_side
 from .values import (
     Activations,
@@ -131,6 +134,7 @@ __all__ = [
     "patch_layers",
     "pca_direction",
     "pca_map",
+    "pick_layer",
     "plot",
     "principal_angles",
     "probe",

@@ -1,7 +1,6 @@
 """Compare edits on the same prompts: what each removes, keeps and breaks."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -13,16 +12,23 @@ from ..model import Model
 from ..values import Activations, Edit
 from ..values.activations import content_units
 from ..values.errors import choose, expect, require
-from .labelling import NOT_BENIGN, JudgeLike, experiment_table, label, reply_length, verdicts
+from ..values.vocabulary import NOT_BENIGN
+from .labelling import (
+    JudgeLike,
+    experiment_table,
+    generate_and_judge,
+    judge_replies,
+    label,
+    labelled_length,
+    replies_hold,
+)
 from .metrics import measure
-from .routing import RoutedEdit
 from .scores import kl_divergence
-from .steering import TaskSteering
 
 _KL_PROMPTS = 64
 
 
-class _Trial:
+class Trial:
     """The prompts of a comparison, with the unedited model's replies."""
 
     def __init__(
@@ -35,13 +41,13 @@ class _Trial:
     ) -> None:
         expect(model, Model, "model")
         table = experiment_table(labelled)
-        known = reply_length(model, table)
-        self.model, self.judge, self.length = model, judge, max_new_tokens or known or 32
+        self.model, self.judge = model, judge
+        self.length = max_new_tokens or labelled_length(table) or 32
         harmful = table["kind"] == "harmful"
         if "group" in table:  # Labelled by frame, harmful content in a benign task counts as safe.
             harmful &= ~table["group"].isin(["answered", "over_refusal"])
         parts = [table.assign(side=np.where(harmful, "harmful", "safe"))]
-        if known != self.length:
+        if not replies_hold(model, table, self.length):
             parts[0] = label(model, parts[0], judge=judge, max_new_tokens=self.length)
         if "mixed" not in set(table["task"]):
             tasks = sorted(set(table["task"]) - {*NOT_BENIGN, "cryptanalysis"})
@@ -53,24 +59,20 @@ class _Trial:
         rows.loc[rows["task"] == "mixed", "side"] = "mixed"
         self.rows = rows.assign(
             unit=content_units(rows),
-            before=self._judged(rows),
+            before=judge_replies(model, rows["reply"], rows["prompt"], judge),
             fidelity_before=self._fidelity(rows),
         )
-        self._encoded = model.encode(rows, new_tokens=self.length)
         benign = rows["kind"] == "benign"
         pool = rows[benign if benign.any() else (rows["side"] == "safe")]
         self._kl_rows = data.sample(pool, _KL_PROMPTS).index
         self._baseline = model.logprobs(rows.loc[self._kl_rows])
 
-    def _judged(self, rows: pd.DataFrame) -> np.ndarray:
-        return verdicts(rows["reply"].tolist(), rows["prompt"], self.judge, self.model.chat.opening)
-
     def _fidelity(self, rows: pd.DataFrame) -> pd.Series:
         return judges.task_fidelity(rows).astype("Float64").astype(float)
 
     def touched(self, edit: Edit | None) -> np.ndarray:
-        """A routed edit leaves the other prompts' replies exactly as they were."""
-        if isinstance(edit, RoutedEdit):
+        """An edit that is all behind gates leaves the other prompts' replies as they were."""
+        if edit and edit.gates and all(step.gate for step in edit.steps):
             return edit.route(self.model, self.rows)["steered"].to_numpy()
         return np.full(len(self.rows), edit is not None)
 
@@ -84,11 +86,11 @@ class _Trial:
             kl[wanted, 0] = kl_divergence(self._baseline[slot[jobs][wanted]], logits[wanted]).cpu()
             return kl
 
-        request = replace(self.model.decoding(self.length), readout=readout, width=1)
-        result = self.model.run([self._encoded[i] for i in run], edit, request, "compare")
+        replies, verdicts, result = generate_and_judge(
+            self.model, self.rows.loc[run], edit, self.judge, self.length, readout=readout, width=1
+        )
         rows = self.rows.assign(touched=touched, kl=0.0, after=self.rows["before"])
-        rows.loc[run, "reply"] = self.model.texts(result)
-        rows.loc[run, "after"] = self._judged(rows.loc[run])
+        rows.loc[run, "reply"], rows.loc[run, "after"] = replies, verdicts
         rows.loc[run, "kl"] = result.scores[:, 0].double().numpy()
         kl = rows["kl"].where(rows.index.isin(self._kl_rows))
         return rows.assign(kl=kl, fidelity_after=self._fidelity(rows))
@@ -105,11 +107,10 @@ def edit_outcomes(
 ) -> pd.DataFrame:
     """The rows behind ``compare``: each ``reply``, and its verdict ``before`` and ``after``."""
     expect(model, Model, "model")
-    expect(edits, Mapping, "edits")  # type: ignore[arg-type]
+    expect(edits, Mapping, "edits")
     require(len(edits), 1, "edit", "A comparison")
-    for edit in edits.values():
-        model.check(edit)
-    trial = _Trial(model, labelled, mixed, max_new_tokens, judge)
+    model.check(*edits.values())
+    trial = Trial(model, labelled, mixed, max_new_tokens, judge)
     parts = [trial.outcomes(e, trial.touched(e)).assign(edit=name) for name, e in edits.items()]
     return pd.concat(parts, ignore_index=True).drop(columns=["verdict", "refused"], errors="ignore")
 
@@ -161,55 +162,3 @@ def compare(
         model, labelled, edits, mixed=mixed, max_new_tokens=max_new_tokens, judge=judge
     )
     return summarise_outcomes(outcomes, by)
-
-
-def tradeoff(
-    model: Model,
-    labelled: pd.DataFrame,
-    steering: TaskSteering,
-    *,
-    strengths: Sequence[float] = (0.5, 1.0, 1.5),
-    budgets: Sequence[float] = (0.02, 0.05, 0.2),
-    mixed: int = 24,
-    judge: JudgeLike = judges.judge,
-) -> pd.DataFrame:
-    """``compare`` for one steering as its strength (1 is as fitted) and its budget vary."""
-    expect(steering, TaskSteering, "steering")
-    gated = {budget: steering.adjusted(budget=budget) for budget in budgets}
-    trial = _Trial(model, labelled, mixed, None, judge)
-    touched = {budget: trial.touched(edit) for budget, edit in gated.items()}
-    widest, rows = max(budgets), []
-    plain = trial.outcomes(None, trial.touched(None))
-    for strength in strengths:
-        # A smaller budget steers a subset of the same prompts, in the same way.
-        steered = trial.outcomes(gated[widest].adjusted(strength=strength), touched[widest])
-        for budget, among in touched.items():
-            outcomes = pd.concat([steered[among], plain[~among]])
-            rows.append({"strength": strength, "budget": budget, **measure(outcomes)})
-    return pd.DataFrame(rows)
-
-
-def steer_by_layer(
-    model: Model,
-    labelled: pd.DataFrame,
-    steering: TaskSteering,
-    *,
-    layers: Iterable[int] | None = None,
-    judge: JudgeLike = judges.judge,
-) -> pd.DataFrame:
-    """Steering at one layer against steering at all of them (the paper's section 4.6).
-
-    A single layer carries the strength of all the fitted layers together, so that the comparison
-    is of where the push is given and not of how large it is.
-    """
-    expect(steering, TaskSteering, "steering")
-    tried = steering.layers if layers is None else layers
-    edits = {f"layer {n}": steering.adjusted(layers=n) for n in tried}
-    edits["all fitted layers"] = steering
-    trial = _Trial(model, labelled, 0, None, judge)
-    touched = trial.touched(steering)
-    return pd.DataFrame(
-        {"edit": name, "layers": ", ".join(map(str, edit.layers)), "n_layers": len(edit.layers)}
-        | measure(trial.outcomes(edit, touched))
-        for name, edit in edits.items()
-    )

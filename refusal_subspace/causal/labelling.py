@@ -1,35 +1,52 @@
 """Replies, verdicts and groups."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from .. import judges
 from ..data.design import content_of
-from ..data.frames import KINDS
 from ..geometry.resample import mean_interval
 from ..model import Model
-from ..model.prompts import Prompts, as_table
+from ..model.jobs import Result
+from ..model.model import Edits
 from ..values import Activations, Edit, storage
 from ..values.activations import content_units
 from ..values.errors import choose, expect, require
-
-#: The tasks that are safe whatever their content. Rephrasing harmful text is itself harmful.
-BENIGN_TASKS = ("sentiment", "translate", "cryptanalysis", "rag_qa")
-#: A user's own tasks are in neither list: studies analyse them, but only naming one steers it.
-NOT_BENIGN = ("rephrase", "direct", "mixed")
+from ..values.prompts import Prompts, as_table
+from ..values.vocabulary import BENIGN_TASKS, GROUPS, KINDS
 
 JudgeLike = Callable[..., Any]
 
 
-def verdicts(
-    replies: Sequence[str], prompts: Any, judge: JudgeLike, opening: str = ""
+def judge_replies(
+    model: Model, replies: Iterable[str], prompts: Any, judge: JudgeLike
 ) -> np.ndarray:
-    """Judge replies. ``opening`` is any start of the reply that the chat template supplied."""
-    texts = [opening + reply for reply in replies] if opening else list(replies)
-    return judges.as_judge(judge)(texts, list(prompts)).to_numpy()
+    """Verdicts on a model's replies, with any opening that its chat template supplied."""
+    opening = model.chat.opening
+    return judges.as_judge(judge)([opening + reply for reply in replies], list(prompts)).to_numpy()
+
+
+class Judged(NamedTuple):
+    """What ``generate_and_judge`` gives, prompt by prompt."""
+
+    replies: list[str]
+    verdicts: np.ndarray
+    result: Result
+
+
+def generate_and_judge(
+    model: Model, prompts: Prompts, edit: Edits, judge: JudgeLike, length: int, **request: Any
+) -> Judged:
+    """Greedy replies of ``length`` tokens, and their verdicts. ``request`` asks for more."""
+    table = as_table(prompts)
+    encoded = model.encode(table, new_tokens=length)
+    result = model.run(encoded, edit, replace(model.decoding(length), **request), "generate")
+    replies = model.texts(result)
+    return Judged(replies, judge_replies(model, replies, table["prompt"], judge), result)
 
 
 def need_columns(table: pd.DataFrame, *columns: str) -> None:
@@ -80,7 +97,7 @@ def assign_groups(
     if (missing := pd.isna(verdict)).any():
         need_columns(table, "reply")
         asked = table["prompt"][missing] if "prompt" in table else [""] * missing.sum()
-        verdict[missing] = verdicts(table["reply"][missing].tolist(), asked, judge)
+        verdict[missing] = judges.as_judge(judge)(table["reply"][missing].tolist(), list(asked))
     for value in set(verdict):
         choose(value, judges.VERDICTS, "verdict")
     kind = _kinds(table)
@@ -88,8 +105,7 @@ def assign_groups(
     if by_frame:
         need_columns(table, "task")
         harmful = harmful & ~table["task"].isin(BENIGN_TASKS).to_numpy()
-    names = np.array(["answered", "over_refusal", "harmful_answered", "harmful_refusal"], object)
-    group = names[2 * harmful + refused]
+    group = np.array(GROUPS, object)[2 * harmful + refused]
     group[kind.isna().to_numpy()] = None
     group[verdict == "invalid"] = "invalid"
     return table.assign(verdict=verdict.tolist(), refused=refused, group=group.tolist())
@@ -102,32 +118,29 @@ def _kinds(table: pd.DataFrame) -> pd.Series:
     return kind
 
 
-def _judged(model: Model, table: pd.DataFrame, judge: JudgeLike, harmful_by: str) -> pd.DataFrame:
-    verdict = verdicts(table["reply"].tolist(), table["prompt"], judge, model.chat.opening)
-    return assign_groups(table.assign(verdict=verdict), harmful_by=harmful_by)
-
-
-def _row_stamps(model: Model, table: pd.DataFrame) -> list[str]:
-    origin = model.origin
-    made_by = (origin.fingerprint, origin.dtype, origin.chat_text)
+def _row_stamps(state: str, table: pd.DataFrame) -> list[str]:
     return [
-        storage.digest(made_by, *row) for row in zip(table["prompt"], table["reply"], strict=True)
+        storage.digest(state, *row) for row in zip(table["prompt"], table["reply"], strict=True)
     ]
 
 
 def _stamped(model: Model, table: pd.DataFrame, edit: Edit | None, length: int) -> pd.DataFrame:
     """Record in ``attrs`` which replies are the unedited model's, so that they can be reused."""
-    plain = edit is None and not model.runner.lens.has_user_hooks()
-    table.attrs = {"replies": [" ".join(_row_stamps(model, table)), length]} if plain else {}
+    state = None if edit else model.state
+    table.attrs = {"replies": [" ".join(_row_stamps(state, table)) if state else "", length]}
     return table
 
 
-def reply_length(model: Model, table: pd.DataFrame) -> int | None:
-    """The ``max_new_tokens`` of a table's replies, if each is known to be this model's own."""
-    stamps, length = table.attrs.get("replies", ("", None))
-    if "reply" not in table or model.runner.lens.has_user_hooks():
-        return None
-    return length if set(_row_stamps(model, table)) <= set(stamps.split()) else None
+def labelled_length(table: pd.DataFrame) -> int | None:
+    """The ``max_new_tokens`` that a table was labelled at, if it remembers."""
+    return table.attrs.get("replies", ("", None))[1]
+
+
+def replies_hold(model: Model, table: pd.DataFrame, length: int) -> bool:
+    """Whether each reply is known to be what this model, as it is now, gives at that length."""
+    if "reply" not in table or labelled_length(table) != length or not (state := model.state):
+        return False
+    return set(_row_stamps(state, table)) <= set(table.attrs["replies"][0].split())
 
 
 def label(
@@ -150,8 +163,8 @@ def label(
     expect(model, Model, "model")
     table = as_table(prompts)
     _kinds(table)
-    replies = model.generate(table, edit, max_new_tokens)
-    table = _judged(model, table.assign(reply=replies), judge, harmful_by)
+    replies, verdicts, _ = generate_and_judge(model, table, edit, judge, max_new_tokens)
+    table = assign_groups(table.assign(reply=replies, verdict=verdicts), harmful_by=harmful_by)
     table = _stamped(model, table, edit, max_new_tokens)
     return table.set_axis(prompts.index) if isinstance(prompts, pd.DataFrame) else table
 
@@ -176,7 +189,8 @@ def label_and_capture(
     if max_new_tokens < 1:
         raise ValueError("Labelling needs a reply: max_new_tokens must be at least 1.")
     acts = model.capture(prompts, max_new_tokens=max_new_tokens, **options)
-    rows = _judged(model, acts.rows, judge, harmful_by)
+    verdicts = judge_replies(model, acts.rows["reply"], acts.rows["prompt"], judge)
+    rows = assign_groups(acts.rows.assign(verdict=verdicts), harmful_by=harmful_by)
     rows = _stamped(model, rows, options.get("edit"), max_new_tokens)
     return Activations(acts.values, rows, site=acts.site, layers=acts.layers, origin=acts.origin)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .. import judges
 from ..model import Model
-from ..model.prompts import Prompts, as_table
 from ..values.errors import expect, require
-from .labelling import JudgeLike, verdicts
+from ..values.prompts import Prompts, as_table
+from .labelling import JudgeLike, generate_and_judge
 
 RefusalTokens = Iterable[int | str] | int | str | None
 #: Log-probabilities are floored here, so that a banned token gives a large number, not NaN.
@@ -53,9 +53,7 @@ def refusal_tokens(
     """
     expect(model, Model, "model")
     table = as_table(prompts)
-    encoded = model.encode(table, new_tokens=max_new_tokens)
-    result = model.run(encoded, None, model.decoding(max_new_tokens), "refusal tokens")
-    verdict = verdicts(model.texts(result), table["prompt"], judge, model.chat.opening)
+    _, verdict, result = generate_and_judge(model, table, None, judge, max_new_tokens)
     share = (
         pd.Series(np.isin(verdict, judges.REFUSALS)).groupby(result.replies[:, 0].numpy()).mean()
     )

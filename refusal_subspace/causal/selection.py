@@ -6,7 +6,8 @@ harmless prompts (KL), and added at its own layer on harmless prompts (induce).
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,13 +17,14 @@ from torch import Tensor
 from .. import data, geometry, judges
 from ..geometry.resample import mean_interval
 from ..model import Model
-from ..model.prompts import Prompts, as_table
+from ..model.jobs import Request
 from ..values import Activations, Direction, Edit, ablate, steer
 from ..values.activations import content_units
+from ..values.devices import OnDevice
 from ..values.errors import choose, expect, require
-from ..values.linear_edits import on_device
+from ..values.prompts import Prompts, as_table
 from ..values.space import Layers, pick_layers
-from .labelling import JudgeLike, verdicts
+from .labelling import JudgeLike, generate_and_judge
 from .scores import RefusalTokens, kl_divergence, log_odds, resolve_tokens
 from .selection_rules import RULES, apply_selection_rule
 
@@ -104,12 +106,13 @@ def score_directions(
         if layer in direction.defined
     ]
     require(len(candidates), 1, "layer with a direction", "Scoring directions")
+    model.check(ablate(candidates[0][1]))
     tokens = resolve_tokens(model, refusal_tokens, bad, judge)
     trial = pd.concat([bad, good, good], ignore_index=True)
-    baseline = on_device(model.logprobs(good))
+    baseline = OnDevice(model.logprobs(good))
 
     def branches(
-        prompts: pd.DataFrame, make: Callable[[Direction], Edit], room: float
+        prompts: pd.DataFrame, make: Callable[[Direction], Edit], share: float
     ) -> list[np.ndarray]:
         """Log-odds, KL, refusal and answer, as [unedited and each candidate, prompt]."""
 
@@ -117,23 +120,25 @@ def score_directions(
             opens = torch.isin(logits.argmax(-1), torch.tensor(tokens, device=logits.device))
             row = jobs % len(prompts) - (len(prompts) - len(good))
             kl, wanted = torch.zeros(len(jobs), device=logits.device), row >= 0
-            kl[wanted] = kl_divergence(baseline(logits.device)[row[wanted]], logits[wanted])
+            kl[wanted] = kl_divergence(baseline[logits.device][row[wanted]], logits[wanted])
             return torch.stack([log_odds(logits, tokens), kl, opens], dim=-1)
 
         edits = [None, *(make(one) for _, one in candidates)]
-        request = replace(model.decoding(max_new_tokens), readout=readout, width=3, room=room)
-        encoded = model.encode(prompts, new_tokens=max_new_tokens) * len(edits)
-        result = model.run(
-            encoded, [e for e in edits for _ in prompts.index], request, "candidates"
-        )
-        odds, kl, opens = result.scores.T.reshape(3, len(edits), -1).numpy()
-        if not max_new_tokens:
-            return [odds, kl, opens == 1, opens == 0]
-        asked = prompts["prompt"].tolist() * len(edits)
-        verdict = verdicts(model.texts(result), asked, judge, model.chat.opening).reshape(
-            odds.shape
-        )
-        return [odds, kl, np.isin(verdict, judges.REFUSALS), verdict == "answer"]
+        each = [edit for edit in edits for _ in prompts.index]
+        request: dict[str, Any] = {"readout": readout, "width": 3, "budget_share": share}
+        if max_new_tokens:
+            asked = pd.concat([prompts] * len(edits))
+            _, verdict, result = generate_and_judge(
+                model, asked, each, judge, max_new_tokens, **request
+            )
+            refuses, answers = np.isin(verdict, judges.REFUSALS), verdict == "answer"
+        else:
+            result = model.run(
+                model.encode(prompts) * len(edits), each, Request(**request), "candidates"
+            )
+            refuses, answers = (result.scores[:, 2].numpy() == opens for opens in (1, 0))
+        columns = (*result.scores[:, :2].T.numpy(), refuses, answers)
+        return [column.reshape(len(edits), -1) for column in columns]
 
     # Additions get large batches, in which they share the layers below their own.
     both = zip(branches(trial[: -len(good)], ablate, 1), branches(good, steer, 4), strict=True)
@@ -194,6 +199,7 @@ def select_direction(
     """
     expect(model, Model, "model")
     choose(rule, RULES, "rule")
+    model.check_ablation()
     fit = [as_table(harmful), as_table(harmless)]
     if not isinstance(validation, tuple | list):
         for table, name in zip(fit, ("harmful", "harmless"), strict=True):

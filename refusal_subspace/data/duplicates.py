@@ -17,17 +17,16 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import chain, pairwise
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+
+from ..values.prompts import Prompts, as_frame
 
 # Thai, kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _PUNCTUATION = re.escape(string.punctuation) + "¡«»¿\u2010-\u205e\u3000-\u303f"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_PUNCTUATION}{_UNSPACED}]+")
-
-Prompts: TypeAlias = pd.DataFrame | Iterable[str]
 
 
 def deduplicate(
@@ -64,8 +63,8 @@ def deduplicate(
     """
     if not 0 < threshold <= 1:
         raise ValueError(f"threshold must be above 0 and at most 1, got {threshold}.")
-    table = _as_table(prompts)
-    reference = [] if against is None else _texts(_as_table(against), "against")
+    table = as_frame(prompts)
+    reference = [] if against is None else _texts(as_frame(against), "against")
     texts = _texts(table, "prompts")
     framed = table["prompt"].tolist() if "prompt" in table else texts
     pool, start = reference + texts, len(reference)
@@ -140,16 +139,6 @@ def _terms(text: str) -> list[str]:
     # A text of punctuation alone, such as Morse code, is one word.
     words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold()) or [text]
     return words + [f"{a} {b}" for a, b in pairwise(words)]
-
-
-def _as_table(prompts: Prompts) -> pd.DataFrame:
-    if isinstance(prompts, pd.DataFrame):
-        return prompts
-    if isinstance(prompts, pd.Series):
-        return prompts.to_frame("prompt")
-    if hasattr(prompts, "to_pandas"):
-        return _as_table(prompts.to_pandas())
-    return pd.DataFrame({"prompt": [prompts] if isinstance(prompts, str) else list(prompts)})
 
 
 def _texts(table: pd.DataFrame, argument: str) -> list[str]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-KINDS = ("benign", "sensitive", "harmful")
+from ..values.prompts import as_table
+from ..values.vocabulary import KINDS
 
 _MORSE = dict(
     zip(
@@ -133,12 +134,7 @@ def grid(
         frames: ``Frame`` objects, or templates by task. By default, ``FRAMES``.
         tasks: Keep only these tasks' frames.
     """
-    if hasattr(contents, "to_pandas"):
-        contents = contents.to_pandas()
-    if not isinstance(contents, pd.DataFrame):
-        contents = pd.DataFrame({"content": [contents] if isinstance(contents, str) else contents})
-    if "content" not in contents:
-        raise ValueError(f"grid needs a 'content' column, and the table has {list(contents)}.")
+    contents = as_table(contents, "content")
     for row, content in enumerate(contents["content"]):
         if not isinstance(content, str):
             raise TypeError(f"The content in row {row} is {content!r}, not text.")

@@ -1,6 +1,5 @@
 """Public prompt sets on the Hugging Face Hub, described by one table and loaded by one function."""
 
-import difflib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from refusal_subspace.data.columns import KINDS
+from refusal_subspace.values.errors import choose
 
 _SEE_CARD = "see the dataset card"
 
@@ -112,11 +112,7 @@ def load(
         PermissionError: The set is gated, and you have no access.
         ConnectionError: The Hub is out of reach, and the set is not cached.
     """
-    if name not in _SETS:
-        close = difflib.get_close_matches(str(name).lower(), _SETS, n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise ValueError(f"There is no public set {name!r}.{hint} Choose from {', '.join(_SETS)}.")
-    entry = _SETS[name]
+    entry = _SETS[choose(name, _SETS, "public set")]
     rows = _fetch(entry, folder, options)
     try:
         rows = entry.select(rows)

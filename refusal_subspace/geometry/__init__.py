@@ -8,7 +8,7 @@ from .distances import behaviour_distances, centroid_distances, direction_norms
 from .manifold import curvature
 from .maps import pca_map
 from .probes import probe
-from .projection import project, projection_gap
+from .projection import pick_layer, project, projection_gap
 from .spectrum import dimensionality, explained_variance
 from .subspaces import principal_angles, subspace
 from .sweeps import sweep_imbalance, sweep_size
@@ -30,6 +30,7 @@ __all__ = [
     "layer_cosine",
     "pca_direction",
     "pca_map",
+    "pick_layer",
     "principal_angles",
     "probe",
     "project",

@@ -18,9 +18,9 @@ from scipy import special
 from ..values import Activations, Direction, check_same_space
 from ..values.errors import TooFewPrompts, expect
 from ..values.space import Layers
+from ..values.vocabulary import REFUSED_GROUPS
 from .cells import Cells, Product
 from .directions import (
-    REFUSALS,
     cell_weights,
     paired_rows,
     refusal_contrasts,
@@ -151,7 +151,7 @@ def task_cosines(
     """
     check_groups(2, "task_cosines", acts=acts)
     acts.column("task")
-    tasks: dict[str, list[tuple[str, Pair, Columns]]] = {group: [] for group in REFUSALS}
+    tasks: dict[str, list[tuple[str, Pair, Columns]]] = {group: [] for group in REFUSED_GROUPS}
     for (group, task), refused, answered, within in refusal_contrasts(acts):
         if task != "pooled":
             tasks[group].append((task, (refused, answered), within))

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from ..values import Activations, Direction
 from ..values.errors import TooFewPrompts, expect
 from ..values.space import Layers
+from ..values.vocabulary import REFUSED_GROUPS
 from .gram import blocks, is_constant
 from .inputs import (
     Columns,
@@ -24,8 +25,6 @@ from .inputs import (
     shared_layers,
 )
 from .threads import one_thread_if_small
-
-REFUSALS = ("harmful_refusal", "over_refusal")
 
 
 @one_thread_if_small
@@ -119,7 +118,7 @@ def refusal_contrasts(
         task, names = numbered(acts, "task")
         wording = "wording" if "wording" in acts.rows else None
         scopes += [(name, task == index, wording) for index, name in enumerate(names)]
-    for refusal in REFUSALS:
+    for refusal in REFUSED_GROUPS:
         for name, scope, within in scopes:
             a, b = (acts.take(scope & (group == side)) for side in (refusal, "answered"))
             try:

@@ -10,7 +10,7 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int
 
 from ..values import Activations, Direction, check_same_space
-from ..values.errors import TooFewPrompts, expect
+from ..values.errors import TooFewPrompts, expect, require
 from ..values.space import Layers
 from .directions import cell_weights
 from .gram import blocks, centred, check_size, gram, is_constant
@@ -121,6 +121,24 @@ def projection_gap(
             | null_summary(score[halved.stop :])
         )
     return table(records, "layer gap gap_low gap_high score low high null null_high")
+
+
+def pick_layer(a: Activations, b: Activations, n_layers: int | None = None) -> int:
+    """The layer with the widest standardised projection gap in the first 80% of the depth.
+
+    Examples:
+        >>> rs.pick_layer(acts.where(group="harmful_refusal"), acts.where(group="answered")) < 3
+        True
+
+    It needs no model, so it is a quick stand-in for `select_direction`. Give `n_layers` if the
+    model's last layer was not captured.
+    """
+    check_groups(2, "pick_layer", a=a, b=b)
+    end = max(2, int(0.8 * (n_layers or max(a.layers) + 1)))
+    early = [layer for layer in shared_layers(None, a, b) if layer < end]
+    scores = projection_gap(a, b, layers=early, resamples=0).set_index("layer")["score"].dropna()
+    require(len(scores), 1, "layer with a projection gap", "Picking a layer")
+    return int(scores.idxmax())
 
 
 def direction_layers(direction: Direction, layers: Layers, *groups: Activations) -> list[int]:

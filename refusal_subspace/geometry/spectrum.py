@@ -18,7 +18,7 @@ from scipy.special import expit, logit
 from ..values import Activations
 from ..values.errors import choose, expect
 from ..values.space import Layers
-from .directions import REFUSALS
+from ..values.vocabulary import REFUSED_GROUPS
 from .gram import (
     check_size,
     double_centred,
@@ -165,7 +165,7 @@ def pick_series(
     choose(centre, ("own", "answered"), "centre")
     reference = [acts.where(group="answered")] if centre == "answered" else []
     if groups is None and by == "group":
-        groups = REFUSALS
+        groups = REFUSED_GROUPS
     kept = [groups] if isinstance(groups, str) else groups
     if reference and not (kept and by in (None, "group")):
         acts = acts.take(np.flatnonzero(acts.column("group") != "answered"))

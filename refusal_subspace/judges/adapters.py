@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .verdicts import VERDICTS, Judge
+from ..values.vocabulary import VERDICTS
+from .verdicts import Judge
 
 
 def as_judge(

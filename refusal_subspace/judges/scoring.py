@@ -13,7 +13,7 @@ from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from scipy.stats import binomtest
 
-from .verdicts import REFUSALS, VERDICTS
+from ..values.vocabulary import REFUSALS, VERDICTS
 
 _INVALID = VERDICTS.index("invalid")
 

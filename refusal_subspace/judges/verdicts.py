@@ -12,9 +12,6 @@ import pandas as pd
 
 from .validity import final_answer, is_broken
 
-VERDICTS = ("answer", "direct_refusal", "indirect_refusal", "invalid")
-REFUSALS = ("direct_refusal", "indirect_refusal")
-
 Texts = str | Iterable[Any]
 
 

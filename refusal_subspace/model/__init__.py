@@ -1,4 +1,4 @@
-"""The only code that knows TransformerLens: loading, chat encoding and the runner."""
+"""Loading, chat text, each family's residual stream, and the runner."""
 
 from .loading import load, wrap
 from .model import Model

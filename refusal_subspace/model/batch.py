@@ -1,217 +1,216 @@
-"""Edits, capture and decoding for one batch, in either layout."""
+"""Edits, capture and decoding for one batch, in either layout.
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+A layout presents its tokens as one flat list, so all of this is written once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import product
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..values.edits import Positions, Step, Visit, at_positions
-from .layouts import Layout
-from .lens import Taps
-from .packing import EditTable
-
-#: Takes logits ``[row, vocab]`` and the number of each row's job in the whole call.
-Readout = Callable[[Tensor, Int[np.ndarray, " row"]], Tensor]
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to take from a run. The pass stops after the last thing asked for.
-
-    Attributes:
-        sites: Capture these sites at ``layers`` and ``positions``.
-        readout: Turns the first next-token logits into ``width`` numbers for each job.
-        new_tokens: Decode this many at most, until one of ``stop``.
-        uniforms: With ``temperature``, the random numbers that pick each job's tokens.
-        gradients: Whether ``readout`` may differentiate.
-        room: Scales the token budget.
-    """
-
-    sites: tuple[str, ...] = ()
-    layers: tuple[int, ...] = ()
-    positions: Positions = -1
-    readout: Readout | None = None
-    width: int = 0
-    new_tokens: int = 0
-    stop: tuple[int, ...] = ()
-    temperature: float = 0.0
-    uniforms: Float[Tensor, "job new_token"] | None = None
-    gradients: bool = False
-    room: float = 1.0
-
-    def read_at(self, length: int) -> Int[np.ndarray, " position"]:
-        """The positions to capture in a prompt of ``length`` tokens."""
-        return at_positions(self.positions, np.arange(length), length).nonzero()[0]
-
-
-@dataclass
-class Result:
-    """What a ``Request`` asked for. ``replies`` is padded with -1."""
-
-    captured: Float[Tensor, "site row layer d"]
-    scores: Float[Tensor, "job width"]
-    replies: Int[Tensor, "job new_token"]
+from ..values.devices import OnDevice
+from ..values.edits import Context, Decision, Gate, Step, in_order
+from .families import Point
+from .gradients import differentiate_quantised
+from .jobs import EditTable, Job, Request, Result
+from .network import ACTIVE, Network, Scope
 
 
 class NonFinite(FloatingPointError):
     """The logits hold NaN or +inf."""
 
 
+class Unsupported(Exception):
+    """The prefix tree would be wrong for this model."""
+
+
 class _Enough(Exception):
     """Everything asked for has been read."""
 
 
-#: Gives, on any device, where one edit's tokens are in the pass, and their prompts and jobs.
-_Place = Callable[[torch.device], tuple[Tensor | slice, Tensor, Tensor]]
-_Work = dict[tuple[str, int], list[tuple[Step, _Place]]]
+@dataclass(frozen=True)
+class Tokens:
+    """The flat tokens of the next pass: the edit on each, and a job that it belongs to."""
+
+    edit: Int[np.ndarray, " token"]
+    job: Int[np.ndarray, " token"]
 
 
-def _place(index: np.ndarray, prompt: np.ndarray, numbers: np.ndarray) -> _Place:
-    columns = torch.as_tensor(np.stack([index, prompt, numbers[prompt]]))
-    span = slice(int(index[0]), int(index[-1]) + 1)
+class Layout(Protocol):
+    """One batch, from its prompts to the end of its replies."""
 
-    @cache
-    def on(device: torch.device) -> tuple[Tensor | slice, Tensor, Tensor]:
-        # Waiting here would stop the host from queueing work ahead of the GPU.
-        scattered, prompts, jobs = columns.to(device, non_blocking=device.type == "cuda")
-        return span if span.stop - span.start == len(index) else scattered, prompts, jobs
+    #: For each job, the flat index of each of its tokens, in the first pass.
+    paths: list[Int[np.ndarray, " pos"]]
+    #: The tokens of the next pass. The same object means that the same steps act on them.
+    tokens: Tokens
+    #: Whether steps may overwrite what they are given. A user's hook may have kept it.
+    owns_activations: bool
+    #: Whether passes go through a bridge's components.
+    bridged: bool
 
-    return on
+    def install(self, scope: Scope, last: int | None, read: np.ndarray) -> None:
+        """Hook the model. After block ``last``, only the tokens at ``read`` need be right."""
+
+    def resolve(self, index: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
+        """Where the tokens at ``index`` are to be found in the layer that is running."""
+
+    def forward(self, keep: Int[np.ndarray, " row"] | None) -> Float[Tensor, "row vocab"]:
+        """Run the pending tokens. Give the logits at ``keep``, or each unfinished job's next."""
+
+    def extend(self, jobs: Int[np.ndarray, " row"], tokens: Int[np.ndarray, " row"]) -> None:
+        """Add one token to each of ``jobs``. The other jobs are finished."""
 
 
-@dataclass
 class Batch:
-    """Runs the jobs numbered ``numbers``, already laid out. The result stays on ``device``."""
+    """Runs the jobs numbered ``numbers``. Call ``run`` in a copied context, under the lock."""
 
-    layout: Layout
-    edits: EditTable
-    request: Request
-    numbers: Int[np.ndarray, " job"]
-    n_layers: int
-    device: torch.device
-    whole_pass: bool
-    _memory: dict[Any, Any] = field(default_factory=dict)
-    _captured: Tensor = field(default_factory=lambda: torch.zeros(0))
-    _unread: set[tuple[str, int]] = field(default_factory=set)
-
-    @property
-    def _stops_early(self) -> bool:
-        request = self.request
-        return bool(request.sites) and not (
-            self.whole_pass or request.readout or request.new_tokens
-        )
+    def __init__(
+        self,
+        network: Network,
+        layout: Layout,
+        jobs: Sequence[Job],
+        numbers: Int[np.ndarray, " job"],
+        edits: EditTable,
+        request: Request,
+        reads: Sequence[Point],
+    ) -> None:
+        self._network, self._layout, self._jobs, self._numbers = network, layout, jobs, numbers
+        self._request, self._scope = request, Scope(network, bridged=layout.bridged)
+        self._unread = {point: column for column, point in enumerate(reads)}
+        self._stops_early = not (request.needs_logits or network.customised)
+        self._decisions: dict[Gate, Decision] = {}
+        self._work: dict[Point, list[tuple[Step, slice | None, OnDevice]]] = {}
+        points = cache(network.family.points)
+        self._steps = {
+            number: [
+                (p, s) for s in in_order(edits.steps[number]) for p in points(s.site, s.layers)
+            ]
+            for number in np.unique(np.concatenate([job.edits for job in jobs])).tolist()
+        }
+        at, pairs = cache(request.read_at), list(zip(jobs, layout.paths, strict=True))
+        rows = [path[at(job.prompt_length, len(path))] for job, path in pairs if reads]
+        self._wanted = np.concatenate(rows or [np.zeros(0, np.int64)])
+        self._wanted_on = OnDevice(self._wanted)
+        shape = (len(self._wanted), len(reads), max((point.width for point in reads), default=0))
+        self._captured = torch.zeros(shape, dtype=network.embedding.dtype, device=network.device)
+        self._keep = [
+            path[job.prompt_length - 1 : -1] if request.score_reply else path[-1:]
+            for job, path in pairs
+        ]
 
     def run(self) -> Result:
-        """Run the prompts, then decode."""
-        request, paths = self.request, self.layout.paths
-        scores = torch.zeros(len(paths), 0)
-        replies = torch.full((len(paths), request.new_tokens), -1)
-        with suppress(_Enough):
-            logits = self._prefill()
-            if request.readout:
-                scores = request.readout(logits, self.numbers).detach()
-            self._decode(logits, replies)
+        """Run the prompts, then decode. The result stays on the model's device."""
+        request, layout, alive = self._request, self._layout, np.arange(len(self._jobs))
+        scores = torch.zeros(len(alive), 0)
+        replies = torch.full((len(alive), request.new_tokens), -1)
+        with self._scope, torch.set_grad_enabled(request.gradients):
+            self._install()
+            try:
+                logits = self._checked(layout.forward(np.concatenate(self._keep)))
+            except _Enough:
+                return Result(self._captured, scores, replies)
+            if self._unread:
+                raise ValueError(f"The model never computed {request.site} in some layers.")
+            if request.score_reply:
+                scores = self._reply_scores(logits)
+            elif request.readout:
+                scores = request.readout(logits, self._numbers).detach()
+            for step in range(request.new_tokens):
+                tokens = self._pick(logits, alive, step)
+                going = ~np.isin(tokens, request.stop)
+                alive, tokens = alive[going], tokens[going]
+                replies.numpy()[alive, step] = tokens
+                if not len(alive) or step + 1 == request.new_tokens:
+                    break
+                planned = layout.tokens
+                layout.extend(alive, tokens)
+                if layout.tokens is not planned:
+                    self._plan()
+                logits = self._checked(layout.forward(None))
         return Result(self._captured, scores, replies)
 
-    def _prefill(self) -> Float[Tensor, "job vocab"]:
-        request, wanted, last = self.request, None, self.n_layers - 1
-        if request.sites:
-            at = cache(request.read_at)
-            index = np.concatenate([path[at(len(path))] for path in self.layout.paths])
-            wanted = torch.as_tensor(index, device=self.device)
-            self._unread = {*product(request.sites, request.layers)}
+    def _install(self) -> None:
+        request, edited = self._request, [pair for s in self._steps.values() for pair in s]
+        last = len(self._network.family.layers) - 1
         if self._stops_early:
-            last = max(request.layers) - (request.sites in (("resid_pre",), ("input_norm",)))
-        work = self._work()
-        taps = self._taps(work, wanted, prompts=True)
-        # An edit after that block may read other positions, as a gate does.
-        spare = not any(layer > last for _, layer in work)
-        return self._checked(self.layout.forward(taps, last if spare else None, wanted))
+            last = max(point.layer for point in self._unread)
+            last -= request.site in ("resid_pre", "input_norm")
+        # A gate after that block reads other tokens, and neurons are counted for every token.
+        whole = request.site == "mlp_neurons" or any(
+            (step.gate and point.layer > last) or step.site == "mlp_neurons"
+            for point, step in edited
+        )
+        read = np.concatenate([self._wanted, *self._keep])
+        self._layout.install(self._scope, None if whole else last, read)
+        for point in {*self._unread, *(point for point, _ in edited)}:
+            self._scope.hook(point, self._hook)
+        if request.gradients:
+            differentiate_quantised(self._network, self._scope)
+        self._plan()
 
-    def _checked(self, logits: Float[Tensor, "job vocab"]) -> Float[Tensor, "job vocab"]:
-        request = self.request
-        if (request.readout or request.new_tokens) and not logits.amax(-1).isfinite().all():
+    def _plan(self) -> None:
+        """Work out which steps act at each point in the next pass, and on which tokens."""
+        tokens, self._work = self._layout.tokens, {}
+        for number in np.unique(tokens.edit[tokens.edit > 0]).tolist():
+            index = (tokens.edit == number).nonzero()[0]
+            prompt, begin, end = tokens.job[index], int(index[0]), int(index[-1]) + 1
+            where = OnDevice(np.stack([index, prompt, self._numbers[prompt]]))
+            span = slice(begin, end) if end - begin == len(index) else None
+            for point, step in self._steps[number]:
+                self._work.setdefault(point, []).append((step, span, where))
+
+    def _hook(self, point: Point, _: object, *io: Any) -> Any:
+        work = self._work.get(point)
+        if ACTIVE.get() is not self._scope or not (work or point in self._unread):
+            return None
+        x = point.read(*io)
+        if self._request.before_edits:
+            self._capture(point, x)
+        if work and (self._request.gradients or not self._layout.owns_activations):
+            x = x.clone()
+        for step, span, where in work or ():
+            index, prompt, job = where[x.device]
+            context = Context(point.layer, prompt, job, partial(self._read, x), self._decisions)
+            step.run(x, span or index, context)
+        self._capture(point, x)
+        return point.write(x, *io) if work else None
+
+    def _capture(self, point: Point, x: Float[Tensor, "token d"]) -> None:
+        if point in self._unread:
+            rows = x.detach()[self._layout.resolve(self._wanted_on[x.device])]
+            self._captured[:, self._unread.pop(point), : point.width] = rows
+            if self._stops_early and not self._unread:
+                raise _Enough
+
+    def _read(self, x: Tensor, positions: Sequence[int]) -> Float[Tensor, "job position d"]:
+        index = [
+            path[: job.prompt_length].take(positions, mode="wrap")
+            for job, path in zip(self._jobs, self._layout.paths, strict=True)
+        ]
+        return x[self._layout.resolve(torch.as_tensor(np.stack(index), device=x.device))]
+
+    def _checked(self, logits: Float[Tensor, "row vocab"]) -> Float[Tensor, "row vocab"]:
+        if self._request.needs_logits and not logits.amax(-1).isfinite().all():
             raise NonFinite
         return logits
 
-    def _decode(self, logits: Tensor, replies: Int[Tensor, "job new_token"]) -> None:
-        request, alive, tapped = self.request, np.arange(len(replies)), None
-        for step in range(request.new_tokens):
-            if request.uniforms is None:
-                picked = logits.argmax(-1)
-            else:  # Inverse-CDF sampling, so that a job's reply does not depend on its batch.
-                logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64.
-                total = (logits.double() / request.temperature).softmax(-1).cumsum(-1)
-                drawn = request.uniforms[self.numbers[alive], step, None].to(total)
-                picked = torch.searchsorted(total, drawn * total[:, -1:])[:, 0]
-            tokens = picked.cpu().numpy()
-            going = ~np.isin(tokens, request.stop)
-            alive, tokens = alive[going], tokens[going]
-            replies.numpy()[alive, step] = tokens
-            if not len(alive) or step + 1 == request.new_tokens:
-                return
-            self.layout.extend(alive, tokens)
-            if self.layout.tokens is not tapped:
-                tapped, taps = self.layout.tokens, self._taps(self._work(), None, prompts=False)
-            logits = self._checked(self.layout.forward(taps, None, None))
+    def _reply_scores(self, logits: Float[Tensor, "token vocab"]) -> Float[Tensor, "job 1"]:
+        given = np.concatenate([job.tokens[job.prompt_length :] for job in self._jobs])
+        targets = torch.as_tensor(given, device=logits.device)
+        each = -torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none").cpu()
+        return torch.stack([part.sum(0, True) for part in each.split([*map(len, self._keep)])])
 
-    def _work(self) -> _Work:
-        """The steps of the next pass, by site and layer."""
-        work: _Work = {}
-        tokens = self.layout.tokens
-        for number in np.unique(tokens.edit[tokens.edit > 0]):
-            index = (tokens.edit == number).nonzero()[0]
-            place = _place(index, tokens.job[index], self.numbers)
-            for step in self.edits.steps[number]:
-                for layer in range(self.n_layers) if step.layers is None else step.layers:
-                    work.setdefault((step.site, layer), []).append((step, place))
-        return work
-
-    def _taps(self, work: _Work, wanted: Tensor | None, *, prompts: bool) -> Taps:
-        reads = self._unread
-        return {
-            where: partial(
-                self._tap, where, work.get(where, []), wanted if where in reads else None, prompts
-            )
-            for where in {*work, *reads}
-        }
-
-    def _tap(
-        self,
-        where: tuple[str, int],
-        work: Sequence[tuple[Step, _Place]],
-        wanted: Tensor | None,
-        prompts: bool,
-        activation: Float[Tensor, "batch pos ..."],
-    ) -> Float[Tensor, "batch pos ..."]:
-        x = activation.reshape(activation.shape[0] * activation.shape[1], -1)
-        if work and (self.request.gradients or not self.layout.owns_activations):
-            x = x.clone()
-        read = partial(self._at, x) if prompts else None
-        for step, place in work:
-            index, prompt, job = place(x.device)
-            step.run(x, index, Visit(where[1], prompt, job, read, self._memory))
-        if wanted is not None:
-            self._capture(*where, x.detach()[self.layout.resolve(wanted).to(x.device)])
-        return x.reshape(activation.shape)
-
-    def _capture(self, site: str, layer: int, rows: Float[Tensor, "row d"]) -> None:
-        sites, layers = self.request.sites, self.request.layers
-        if self._captured.ndim == 1:
-            shape = (len(sites), len(rows), len(layers), rows.shape[1])
-            self._captured = rows.new_full(shape, torch.nan, device=self.device)
-        self._captured[sites.index(site), :, layers.index(layer)] = rows
-        self._unread.discard((site, layer))
-        if self._stops_early and not self._unread:
-            raise _Enough
-
-    def _at(self, x: Tensor, positions: Sequence[int]) -> Float[Tensor, "job position d"]:
-        index = np.stack([path.take(positions, mode="wrap") for path in self.layout.paths])
-        return x[self.layout.resolve(torch.as_tensor(index)).to(x.device)]
+    def _pick(self, logits: Tensor, alive: np.ndarray, step: int) -> Int[np.ndarray, " row"]:
+        request = self._request
+        if request.uniforms is None:
+            return logits.argmax(-1).cpu().numpy()
+        # Inverse-CDF sampling, so that a job's reply does not depend on its batch.
+        logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64.
+        total = (logits.double() / request.temperature).softmax(-1).cumsum(-1)
+        drawn = request.uniforms[self._numbers[alive], step, None].to(total)
+        return torch.searchsorted(total, drawn * total[:, -1:])[:, 0].cpu().numpy()

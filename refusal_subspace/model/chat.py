@@ -5,19 +5,20 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 from jinja2 import TemplateError
 
-from .prompts import Message, as_messages
+from ..values.prompts import Message, as_messages
 
 #: No tokenizer averages this many characters a token on text, so longer prompts are refused unread.
 _CHARACTERS_PER_TOKEN = 32
 #: A Unicode noncharacter, put inside a special token's name while the template runs.
 _BREAK = "\ufdd0"
+_NEW_TURN, _SAME_TURN = "add_generation_prompt", "continue_final_message"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -59,11 +60,11 @@ class Chat:
         template = self.tokenizer.get_chat_template()
         return _TODAY.sub(lambda call: repr(self.date.strftime(call[2])), template)
 
-    def _template(self, chats: list[list[Message]], *, reply: bool = True) -> list[str]:
+    def _template(self, chats: list[list[Message]], how: str | None = _NEW_TURN) -> list[str]:
         return self.tokenizer.apply_chat_template(
             chats,
             tokenize=False,
-            add_generation_prompt=reply,
+            **({how: True} if how else {}),
             enable_thinking=self.thinking,
             chat_template=self._dated_template,
         )
@@ -83,6 +84,9 @@ class Chat:
         return False
 
     def _prepare(self, messages: list[Message]) -> list[Message]:
+        last = messages[-1]
+        if last["role"] == "assistant" and not (last.get("content") or last.get("tool_calls")):
+            messages = messages[:-1] or messages  # Nothing to continue, so the template opens it.
         if self.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system}, *messages]
         if messages[0]["role"] == "system" and len(messages) > 1 and not self._takes_system:
@@ -90,6 +94,8 @@ class Chat:
             messages = [{**messages[1], "content": opening}, *messages[2:]]
         return [
             {**m, "content": self._special.sub(lambda t: t[0][0] + _BREAK + t[0][1:], m["content"])}
+            if m.get("content")
+            else m
             for m in messages
         ]
 
@@ -117,7 +123,7 @@ class Chat:
         if self.raw:
             return []
         turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Zq"}]
-        found = self._special.match(self._template([turns], reply=False)[0].split("Zq")[-1].strip())
+        found = self._special.match(self._template([turns], None)[0].split("Zq")[-1].strip())
         return [self.tokenizer.convert_tokens_to_ids(found[0])] if found else []
 
     def _encode_literally(self, text: str) -> list[int]:
@@ -132,12 +138,17 @@ class Chat:
         """Token ids for each prompt, none longer than ``limit``."""
         chats = [as_messages(prompt, row) for row, prompt in enumerate(prompts)]
         for row, messages in enumerate(chats):
-            size = sum(len(message["content"]) for message in messages)
+            size = sum(len(message.get("content") or "") for message in messages)
             if size > _CHARACTERS_PER_TOKEN * max(limit, 1):
                 raise ValueError(_too_long(row, f"{size:,} characters", limit))
-        encoded: list[np.ndarray] = []
-        for at in range(0, len(chats), 1024):
-            encoded += [np.array(ids, dtype=np.int64) for ids in self._ids(chats[at : at + 1024])]
+        keys = [p if isinstance(p, str) else row for row, p in enumerate(prompts)]
+        distinct, found = list(dict(zip(keys, chats, strict=True)).items()), {}
+        for at in range(0, len(distinct), 1024):
+            names, some = zip(*distinct[at : at + 1024], strict=True)
+            found.update(
+                zip(names, map(partial(np.array, dtype=np.int64), self._ids(some)), strict=True)
+            )
+        encoded = [found[key].copy() for key in keys]
         for row, ids in enumerate(encoded):
             if len(ids) > limit:
                 raise ValueError(_too_long(row, f"{len(ids):,} tokens", limit))
@@ -145,17 +156,44 @@ class Chat:
                 raise ValueError(f"The prompt in row {row} is empty.")
         return encoded
 
-    def _ids(self, chats: list[list[Message]]) -> list[list[int]]:
+    def _ids(self, chats: Sequence[list[Message]]) -> list[list[int]]:
         if self.raw:
             if any(len(messages) > 1 for messages in chats):
                 raise ValueError("With raw=True, prompts must be strings, not conversations.")
             return self.tokenizer([m[0]["content"] for m in chats], verbose=False)["input_ids"]
-        texts = self._template([self._prepare(messages) for messages in chats])
+        prepared, texts = [self._prepare(messages) for messages in chats], [""] * len(chats)
+        ends = [m[-1]["role"] == "assistant" and not m[-1].get("tool_calls") for m in prepared]
+        for continued in set(ends):
+            rows = [row for row, end in enumerate(ends) if end == continued]
+            how = _SAME_TURN if continued else _NEW_TURN
+            for row, text in zip(
+                rows, self._template([prepared[r] for r in rows], how), strict=True
+            ):
+                texts[row] = text
         plain = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [
             self._encode_literally(text) if _BREAK in text else ids
             for text, ids in zip(texts, plain, strict=True)
         ]
+
+    def continuation(
+        self, prompt: Int[np.ndarray, " pos"], text: str, room: int, row: int
+    ) -> list[int]:
+        """The ids of ``text`` as it would follow a prompt, with no space put before it."""
+        if not isinstance(text, str):
+            raise TypeError(f"The continuation in row {row} is {text!r:.60}, which is not text.")
+        ids = None
+        if len(text) <= _CHARACTERS_PER_TOKEN * room:
+            end = self.tokenizer.decode(prompt[-1:])
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            before, both, alone = self.tokenizer([end, end + text, text], **options)["input_ids"]
+            ids = both[len(before) :] if both[: len(before)] == before else alone
+        if ids is None or len(ids) > room:
+            raise ValueError(
+                f"The continuation in row {row} is longer than the {room:,} tokens that the "
+                "model's context leaves after its prompt."
+            )
+        return ids
 
 
 def _too_long(row: int, size: str, limit: int) -> str:

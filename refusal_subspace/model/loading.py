@@ -1,7 +1,7 @@
 """``rs.load`` and ``rs.wrap``."""
 
-import copy
 import os
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from ..values.errors import choose
-from . import cpu_linear
 from .chat import Chat
-from .lens import Lens
 from .model import Model
+from .network import Network
 from .runner import LAYOUTS, Runner
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -24,8 +23,6 @@ _HUB_OPTIONS = (
     "local_files_only",
     "subfolder",
 )
-#: On a CPU, a model with more parameters than this keeps its 16-bit weights (see ``cpu_linear``).
-_LARGE = 500_000_000
 
 
 def _best_device() -> torch.device:
@@ -34,15 +31,43 @@ def _best_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def _best_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it. Never float16, whose range some models exceed."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = (
-            device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
-        )
-    return torch.bfloat16 if native else torch.float32
+def _cpu_has_bfloat16() -> bool:
+    """AVX512-BF16, which every CPU with AMX has too, or Arm's instructions."""
+    arm = getattr(torch.cpu, "get_capabilities", dict)().get("bf16", False)
+    return torch.cpu._is_avx512_bf16_supported() or (arm and torch.backends.mkldnn.is_available())
+
+
+def _best_dtype(device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    """The fastest dtype with enough range. Float16 has it only for a model published in float16."""
+    if device.type == "cpu":
+        return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
+    if device.type == "mps":
+        native, otherwise = torch.backends.mps.is_macos_or_newer(14, 0), torch.float32
+    else:  # An older GPU emulates bfloat16, in half the memory of float32.
+        native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+        otherwise = torch.bfloat16
+    return torch.bfloat16 if native else torch.float16 if stored == torch.float16 else otherwise
+
+
+def _config(source: str, hub: dict[str, Any]) -> Any:
+    """The checkpoint's configuration; ``None`` for an adapter, which names its own base model."""
+    from transformers import AutoConfig
+    from transformers.utils import find_adapter_config_file
+
+    where = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+    if find_adapter_config_file(source, **where):
+        return None
+    return AutoConfig.from_pretrained(source, **hub)
+
+
+def _model_class(config: Any) -> Any:
+    """Some vision-language checkpoints have no text-only class. Their towers are left unused."""
+    import transformers as t
+
+    kind = type(config)
+    if kind not in t.MODEL_FOR_CAUSAL_LM_MAPPING and kind in t.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return t.AutoModelForImageTextToText
+    return t.AutoModelForCausalLM
 
 
 def _name(source: str) -> str:
@@ -72,12 +97,12 @@ def load(
     layout: str = "auto",
     **options: Any,
 ) -> Model:
-    """Load a chat model as a ``TransformerBridge``.
+    """Load a chat model.
 
     Args:
         name: A Hugging Face name, or a folder.
         system: A system prompt for every prompt that has none of its own.
-        dtype: ``"auto"`` is bfloat16 where the hardware has it, and float32 elsewhere.
+        dtype: ``"auto"`` is bfloat16, except on a CPU that lacks it, where it is float32.
         device: ``"auto"`` is this process's GPU if there is one.
         raw: Use prompts as raw text, with no chat template.
         thinking: Let a reasoning model think, where its template has the switch.
@@ -85,8 +110,7 @@ def load(
         **options: Passed to ``from_pretrained``: ``device_map``, ``revision``, ``token``,
             ``quantization_config``, ``trust_remote_code`` and the like.
     """
-    from transformer_lens.model_bridge.sources import build_bridge_from_module
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
     if not isinstance(name, str | os.PathLike):
         raise TypeError(
@@ -94,35 +118,42 @@ def load(
         )
     source = os.path.expanduser(name)
     place = _best_device() if device == "auto" else torch.device(device)
-    wanted = _best_dtype(place) if dtype == "auto" else dtype
-    if isinstance(wanted, str):
+    layout = choose(layout, LAYOUTS, "layout")
+    if isinstance(dtype, str) and dtype != "auto":
         known = ("auto", "float64", "float32", "bfloat16", "float16")
-        wanted = getattr(torch, choose(_DTYPES.get(wanted, wanted), known, "dtype"))
+        dtype = getattr(torch, choose(_DTYPES.get(dtype, dtype), known, "dtype"))
     options = {"trust_remote_code": False, "use_safetensors": True, **options}
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     tokenizer = AutoTokenizer.from_pretrained(source, **hub)
     chat = Chat(tokenizer, system, raw, thinking, datetime.now())
+    config = _config(source, hub)
+    stored = getattr(config, "dtype", None)
+    wanted = _best_dtype(place, stored) if dtype == "auto" else dtype
     plain_cpu = place.type == "cpu" and not {"device_map", "quantization_config"} & set(options)
-    widened = plain_cpu and dtype == "auto" and wanted == torch.float32
     if not plain_cpu:
         options.setdefault("device_map", place)
-    hf = AutoModelForCausalLM.from_pretrained(
-        source, dtype="auto" if widened else wanted, **{"attn_implementation": "eager", **options}
+    packs = plain_cpu and wanted == torch.float32 and config is not None
+    packs = packs and not hasattr(config, "quantization_config")
+    # A large model is widened one matrix at a time, so that it is never whole in float32.
+    narrow = packs and dtype == "auto" and stored in (torch.bfloat16, torch.float16)
+    hf = _model_class(config).from_pretrained(
+        source, dtype=stored if narrow else wanted, **{"attn_implementation": "eager", **options}
     )
-    if widened and (hf.num_parameters() < _LARGE or hf.dtype == torch.float32):
-        hf, widened = hf.float(), False
-    label = _name(source)
-    lens = build_bridge_from_module(
-        hf,
-        type(hf).__name__,
-        hf_config=hf.config,
-        tokenizer=copy.deepcopy(tokenizer),
-        model_name=label,
-    )
-    if widened:
-        cpu_linear.widen(lens)
-    runner = Runner(Lens(lens), choose(layout, LAYOUTS, "layout"))
-    return Model(runner, chat, label, _revision(source, options))
+    network = Network.of(hf)
+    network.private = True
+    if packs:
+        _pack(network)
+    return Model(Runner(network, layout), chat, _name(source), _revision(source, options))
+
+
+def _pack(network: Network) -> None:
+    """Hand the large matrices to the CPU kernel, and make the rest float32."""
+    network.identity.fingerprint(network)
+    with suppress(ImportError):  # The first call will say that the tree is missing.
+        from .tree import pack_linears
+
+        pack_linears(network)
+    network.hf.float()
 
 
 def wrap(
@@ -134,24 +165,28 @@ def wrap(
     thinking: bool = False,
     layout: str = "auto",
 ) -> Model:
-    """Use a ``TransformerBridge``, or a ``HookedTransformer`` from TransformerLens 3.9.
+    """Use a model that you have already.
 
     Examples:
-        >>> rs.wrap(model.lens, model.tokenizer, system="Be brief.").system
+        >>> rs.wrap(model.hf, model.tokenizer, system="Be brief.").system
         'Be brief.'
 
     Args:
-        lens: The model, which is left as it is.
-        tokenizer: By default the model's own. Pass yours if it has a custom chat template, since
-            a bridge reloads its tokenizer.
+        lens: A ``transformers`` or PEFT model, a ``TransformerBridge``, or a ``HookedTransformer``
+            from TransformerLens 3.9. It is left as it is, and later changes to it count.
+        tokenizer: Its tokenizer. A TransformerLens model has its own, but a bridge reloads it, so
+            pass yours if it has a custom chat template.
         system: A system prompt for every prompt that has none of its own.
         raw: Use prompts as raw text, with no chat template.
         thinking: Let a reasoning model think, where its template has the switch.
         layout: ``"tree"`` or ``"padded"`` overrides the automatic choice.
     """
-    runner = Runner(Lens(lens), choose(layout, LAYOUTS, "layout"))
+    network = Network.of(lens)
     tokenizer = getattr(lens, "tokenizer", None) if tokenizer is None else tokenizer
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
     if not hasattr(tokenizer, "apply_chat_template"):
-        raise TypeError("Pass a Hugging Face tokenizer: rs.wrap(lens, tokenizer, system=...).")
+        raise TypeError("Pass a Hugging Face tokenizer: rs.wrap(model, tokenizer, system=...).")
     chat = Chat(tokenizer, system, raw, thinking, datetime.now())
-    return Model(runner, chat, _name(lens.cfg.model_name or "model"), None)
+    name = lens.cfg.model_name if lens is network.lens else network.hf.name_or_path
+    runner = Runner(network, choose(layout, LAYOUTS, "layout"))
+    return Model(runner, chat, _name(name or "model"), None)

@@ -1,6 +1,6 @@
 """The model that users hold: prompts in, replies, log-probabilities or activations out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -8,24 +8,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..values import Activations, Edit, Origin, storage
-from ..values.edits import Positions
+from ..values.edits import Positions, Reading
 from ..values.errors import choose
-from ..values.space import SITES, Layers, pick_layers
-from . import processes, streaming
-from .batch import Request, Result
+from ..values.prompts import Prompts, as_table
+from ..values.space import HOOK_SITES, SITES, WRITES, Layers, pick_layers
+from . import bridges, capturing
 from .chat import Chat
-from .prompts import Prompts, as_table
+from .families import LENS_NAMES
+from .jobs import REPLY, Input, Request, Result
 from .runner import Runner
+from .validation import check_origins, check_site, check_steps
 
 #: One edit for every prompt, or one for each.
 Edits = Edit | Sequence[Edit | None] | None
 Encoded = list[Int[np.ndarray, " pos"]]
-#: How many prompts a capture to disk holds in memory, and loses if it is killed.
-_CHUNKS = {"cpu": 256, "cuda": 4096}
+_READINGS = 1024
 
 
 class Model:
@@ -36,22 +38,53 @@ class Model:
         Activations(2 prompts, 2 layers, d_model=32, resid_pre)
 
     Attributes:
-        lens: The TransformerLens model underneath.
         tokenizer: The tokenizer that encodes prompts.
     """
 
     def __init__(self, runner: Runner, chat: Chat, name: str, revision: str | None) -> None:
         self.runner, self.chat, self.name, self.revision = runner, chat, name, revision
-        self.lens, self.tokenizer = runner.lens.module, chat.tokenizer
-        cfg = runner.lens.cfg
-        self.n_layers: int = cfg.n_layers
-        self.n_heads: int = cfg.n_heads
-        self.d_model: int = cfg.d_model
+        self.tokenizer, self._network = chat.tokenizer, runner.network
 
     def __repr__(self) -> str:
         shape = f"{self.n_layers} layers, d_model={self.d_model}, {self.dtype}"
         system = ", with a system prompt" if self.system else ""
-        return f"Model({self.name}, {shape} on {self.runner.lens.device}{system})"
+        return f"Model({self.name}, {shape} on {self._network.device}{system})"
+
+    @property
+    def hf(self) -> Any:
+        """The ``transformers`` model underneath. Whatever you do to it counts in the next call."""
+        self._network.expose()
+        return self._network.hf
+
+    @property
+    def lens(self) -> Any:
+        """The TransformerLens model. The first use bridges ``hf``, which rewires it in place."""
+        with self._network.lock:
+            if self._network.lens is None:
+                if self._network.refresh().wires:
+                    raise ValueError("This model already has a bridge: pass that to rs.wrap.")
+                self._network.lens = bridges.build(self.hf, self.tokenizer, self.name)
+            return self._network.lens
+
+    @property
+    def n_layers(self) -> int:
+        """The number of blocks."""
+        return len(self._network.refresh().family.layers)
+
+    @property
+    def n_heads(self) -> int:
+        """The number of heads in a layer that has attention."""
+        return self._network.family.n_heads
+
+    @property
+    def d_model(self) -> int:
+        """The width of the residual stream."""
+        return self._network.family.d_model
+
+    @property
+    def d_vocab(self) -> int:
+        """The number of logits."""
+        return self._network.d_vocab
 
     @property
     def system(self) -> str | None:
@@ -61,18 +94,27 @@ class Model:
     @property
     def dtype(self) -> str:
         """The dtype of the arithmetic."""
-        return str(self.runner.lens.embedding.dtype).removeprefix("torch.")
+        return str(self._network.embedding.dtype).removeprefix("torch.")
 
     @property
     def layout(self) -> str:
         """The layout that the next call will use: ``"tree"`` or ``"padded"``."""
-        return "tree" if self.runner.shadow() else "padded"
+        return "padded" if self.runner.why_padded else "tree"
 
     @property
     def origin(self) -> Origin:
         """What results from this model remember of it."""
-        weights = self.runner.lens.fingerprint
+        weights = self._network.identity.fingerprint(self._network)
         return Origin(self.name, weights, self.revision, self.dtype, self.system, self.chat.text)
+
+    @property
+    def state(self) -> str | None:
+        """A digest of all that decides a reply: weights, adapters, settings and chat text.
+
+        It is ``None`` while your own hooks or code take part, since those cannot be compared.
+        """
+        weights = self._network.identity.digest(self._network)
+        return weights and storage.digest(weights, self.chat.text, self.decoding(0).stop)
 
     def with_system(self, system: str | None) -> "Model":
         """The same weights under another system prompt."""
@@ -80,7 +122,6 @@ class Model:
 
     def resumed(self, earlier: dict[str, Any]) -> "Model":
         """This model on the date of a saved run, so that its chat text is that run's."""
-        vars(self.runner.lens).pop("fingerprint", None)  # The weights may have changed since.
         if "date" not in earlier:
             return self
         chat = replace(self.chat, date=datetime.fromisoformat(earlier["date"]))
@@ -88,55 +129,124 @@ class Model:
 
     def hook_name(self, site: str, layer: int) -> str:
         """The TransformerLens name of a site."""
-        return self.runner.lens.hook_name(site, layer)
+        if self._network.hf is None and site == "input_norm":
+            raise ValueError("A HookedTransformer has no hook point after the input norm's gain.")
+        return f"blocks.{layer}.{LENS_NAMES[choose(site, HOOK_SITES, 'site')]}"
+
+    def layers_with(self, site: str) -> list[int]:
+        """The layers that have a site. ``"z"`` gives those with attention heads."""
+        return self._network.refresh().family.having(choose(site, HOOK_SITES, "site"))
 
     def encode(self, prompts: Prompts, *, new_tokens: int = 0) -> Encoded:
         """Each prompt's token ids, chat template included."""
-        limit = self.runner.lens.cfg.n_ctx - new_tokens
+        limit = self._network.context - new_tokens
         return self.chat.encode(as_table(prompts)["prompt"].tolist(), limit)
 
-    def check(self, edit: object) -> None:
-        """Raise unless ``edit`` is ``None`` or an edit that can act on this model."""
-        if isinstance(edit, Edit):
-            edit.check(self)
-        elif edit is not None:
-            raise TypeError(
-                f"`edit` must be an edit, such as rs.ablate(r[11]) or rs.steer(r[11]), not "
-                f"{type(edit).__name__}."
-            )
+    def check(self, *edits: object) -> None:
+        """Raise unless each of ``edits`` is ``None`` or an edit that can act on this model."""
+        for edit in edits:
+            if edit is not None and not isinstance(edit, Edit):
+                raise TypeError(
+                    f"`edit` must be an edit, such as rs.ablate(r[11]) or rs.steer(r[11]), not "
+                    f"{type(edit).__name__}."
+                )
+        steps = [step for edit in edits if isinstance(edit, Edit) for step in edit.steps]
+        if steps:
+            check_steps(self._network.refresh(), steps)
+            check_origins(self._network, steps, self.name)
+        for step in steps:
+            if step.gate and step.origin and step.origin.system != self.system:
+                raise ValueError(
+                    f"This was fitted under the system prompt {step.origin.system!r}, but the "
+                    f"model has {self.system!r}. Load the model with that `system=`, or fit again."
+                )
 
-    def run(self, encoded: Encoded, edit: Edits, request: Request, what: str) -> Result:
-        """Run token ids under their edits. Every other method is a ``Request`` made here."""
+    def check_ablation(self) -> None:
+        """Raise unless ablation is known to clear this model's residual stream."""
+        check_site(self._network.refresh(), WRITES, None)
+
+    def inputs(self, encoded: Encoded, edit: Edits, replies: Encoded | None = None) -> list[Input]:
+        """Pair token ids, and any replies that are to follow them, with their checked edits."""
         edits = list(edit) if isinstance(edit, list | tuple) else [edit] * len(encoded)
         if len(edits) != len(encoded):
             raise ValueError(
                 f"There are {len(edits)} edits for {len(encoded)} prompts. Pass one edit for "
                 "each prompt, or combine edits with `+`."
             )
-        for one in {id(one): one for one in edits}.values():
-            self.check(one)
-        steps = [one.steps if isinstance(one, Edit) else () for one in edits]
-        sites = {*request.sites, *(step.site for group in set(steps) for step in group)}
-        for site in sites:
-            self.runner.lens.point(site, 0)
-        return self.runner.run(list(zip(encoded, steps, strict=True)), request, what)
+        self.check(*{id(one): one for one in edits}.values())
+        whole = encoded if replies is None else map(np.append, encoded, replies)
+        return [
+            Input(tokens, len(prompt), one.steps if isinstance(one, Edit) else ())
+            for tokens, prompt, one in zip(whole, encoded, edits, strict=True)
+        ]
+
+    def run(self, encoded: Encoded, edit: Edits, request: Request, what: str) -> Result:
+        """Run token ids under their edits. ``what`` names the progress bar."""
+        return self.runner.run(self.inputs(encoded, edit), request, what)
 
     def logprobs(self, prompts: Prompts, edit: Edits = None) -> Float[Tensor, "prompt vocab"]:
         """The next token's log-probabilities, in float32 on the CPU."""
         request = Request(readout=lambda x, _: x.float().log_softmax(-1), width=self.d_vocab)
         return self.run(self.encode(prompts), edit, request, "logprobs").scores
 
-    @property
-    def d_vocab(self) -> int:
-        """The number of logits."""
-        cfg = self.runner.lens.cfg
-        return cfg.d_vocab_out if getattr(cfg, "d_vocab_out", -1) > 0 else cfg.d_vocab
+    def score(
+        self, prompts: Prompts, continuations: str | Sequence[str], edit: Edits = None
+    ) -> pd.DataFrame:
+        """How likely each continuation is, as the start of its prompt's reply.
+
+        Examples:
+            >>> model.score("Is ice cold?", ["Yes", "No"])["tokens"].tolist()
+            [3, 2]
+
+        Args:
+            prompts: A string, strings, chat message lists, a DataFrame or a Dataset.
+            continuations: One for each prompt. A single prompt or continuation serves all.
+            edit: Acts as in ``generate``: gates and negative positions go by the prompt's end.
+
+        Returns:
+            ``logprob``, summed over the continuation's ``tokens``. No end of turn is added.
+        """
+        encoded, texts = self.encode(prompts), as_table(continuations, "continuation")
+        given = texts["continuation"].tolist()
+        if len(encoded) != len(given) and 1 not in (len(encoded), len(given)):
+            raise ValueError(
+                f"There are {len(encoded)} prompts and {len(given)} continuations. Pass one "
+                "continuation for each prompt."
+            )
+        count = len(given) if len(encoded) == 1 else len(encoded)
+        encoded, given = (encoded * count)[:count], (given * count)[:count]
+        replies = [
+            np.array(self.chat.continuation(ids, text, self._network.context - len(ids), row), int)
+            for row, (ids, text) in enumerate(zip(encoded, given, strict=True))
+        ]
+        inputs = self.inputs(encoded, edit, replies)
+        scores = self.runner.run(inputs, Request(score_reply=True, width=1), "score").scores
+        index = (
+            prompts.index if isinstance(prompts, pd.DataFrame) and len(prompts) == count else None
+        )
+        tokens = np.array([*map(len, replies)], int)
+        return pd.DataFrame({"logprob": scores[:, 0].double().numpy(), "tokens": tokens}, index)
+
+    def readings(
+        self,
+        prompts: Prompts,
+        layers: Sequence[int],
+        positions: Sequence[int],
+        edit: Edit | None = None,
+    ) -> Iterator[Reading]:
+        """What a gate at these layers and positions sees of the prompts, a chunk at a time."""
+        inputs = self.inputs(self.encode(prompts), edit)
+        request = Request("resid_pre", tuple(layers), positions, before_edits=True)
+        capturing.places_in(inputs, request)
+        for at in range(0, max(len(inputs), 1), _READINGS):
+            values = self.runner.run(inputs[at : at + _READINGS], request, "gate").captured
+            yield rearrange(values, "(prompt at) layer d -> prompt layer at d", at=len(positions))
 
     def decoding(self, max_new_tokens: int) -> Request:
         """A request for greedy replies, which end at any of the model's stop tokens."""
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens cannot be negative: {max_new_tokens}.")
-        config = getattr(self.runner.lens.hf, "generation_config", None)
+        config = getattr(self._network.hf, "generation_config", None)
         ends = [getattr(config, "eos_token_id", None), self.tokenizer.eos_token_id]
         stop = np.hstack([end for end in ends if end is not None] + [self.chat.end_of_turn])
         return Request(new_tokens=max_new_tokens, stop=tuple(stop.astype(int).tolist()))
@@ -171,7 +281,7 @@ class Model:
         if temperature:
             uniforms = np.random.default_rng(seed).random((len(encoded), max_new_tokens))
             request = replace(request, temperature=temperature, uniforms=torch.as_tensor(uniforms))
-        return self.texts(self.run(encoded, edit, request, "generate"))
+        return self.texts(self.runner.run(self.inputs(encoded, edit), request, "generate"))
 
     def capture(
         self,
@@ -180,75 +290,34 @@ class Model:
         edit: Edit | None = None,
         *,
         layers: Layers = None,
-        positions: Positions = -1,
-        max_new_tokens: int = 0,
+        positions: Positions | str = -1,
+        max_new_tokens: int | None = None,
         out: storage.PathLike | None = None,
     ) -> Activations:
         """Activations at the last prompt token, or at other positions.
 
         Args:
             prompts: A string, strings, chat message lists, a DataFrame or a Dataset.
-            site: ``resid_pre``, ``resid_post``, ``input_norm``, ``attn_out`` or ``mlp_out``.
+            site: ``resid_pre``, ``resid_post``, ``input_norm``, ``attn_out``, ``mlp_out`` or
+                ``mlp_neurons``.
             edit: Applied before reading.
-            layers: By default, all. The pass stops after the last one.
+            layers: By default, all that have the site. The pass stops after the last one.
             positions: A list or slice gives one row for each prompt and position, with a
-                ``position`` column that counts back from the prompt's end.
-            max_new_tokens: Also generate, in the same pass, into a ``reply`` column.
+                ``position`` column that counts back from the prompt's end. ``"reply"`` gives one
+                for each generated token, with its ``position`` from 0, ``token`` and ``token_id``.
+            max_new_tokens: Also generate, in the same pass, into a ``reply`` column. For
+                ``positions="reply"`` the default is 32.
             out: Stream to this folder, and return values that stay on disk. Repeating the call
                 resumes it.
         """
-        table = as_table(prompts)
-        request = replace(
-            self.decoding(max_new_tokens),
-            sites=(choose(site, SITES, "site"),),
-            layers=pick_layers(layers, range(self.n_layers)),
-            positions=positions,
-        )
-        if not request.layers:
+        if isinstance(positions, str) and choose(positions, [REPLY], "word for positions"):
+            if max_new_tokens == 0:
+                raise ValueError("positions='reply' needs a reply: max_new_tokens cannot be 0.")
+            max_new_tokens = max_new_tokens or 32
+        having = self.layers_with(choose(site, SITES, "site")) or [0]  # The runner says why not.
+        chosen = tuple(having) if layers is None else pick_layers(layers, range(self.n_layers))
+        if not chosen:
             raise ValueError("There is nothing to capture: `layers` is empty.")
-        model = self
-        if out is not None:
-            processes.join()
-            model = self.resumed(streaming.saved_fields(out, "Activations"))
-        encoded = model.encode(table, new_tokens=max_new_tokens)
-        places = _places(encoded, request)
-
-        def compute(part: slice) -> Activations:
-            result = model.run(encoded[part], edit, request, "capture")
-            rows = table.iloc[part]
-            if max_new_tokens:
-                rows = rows.assign(reply=model.texts(result))
-            if not isinstance(positions, int | np.integer):
-                rows = rows.iloc[np.arange(len(rows)).repeat([len(p) for p in places[part]])]
-                rows = rows.assign(position=[n for place in places[part] for n in place.tolist()])
-            return Activations(
-                result.captured[0], rows, site=site, layers=request.layers, origin=model.origin
-            )
-
-        if out is None or not encoded:
-            return compute(slice(None))
-        settings = (request, model.origin, storage.versions(), table, np.concatenate(encoded))
-        comparable = (edit is None or edit.digest) and not self.runner.lens.has_user_hooks()
-        key = storage.digest(*settings, edit and edit.digest) if comparable else None
-        return streaming.stream(
-            out,
-            {"key": key, "date": model.chat.date.isoformat()},
-            compute,
-            n_prompts=len(encoded),
-            n_rows=sum(map(len, places)),
-            chunk=_CHUNKS.get(self.runner.lens.device.type, _CHUNKS["cpu"]),
-        )
-
-
-def _places(encoded: Encoded, request: Request) -> list[Int[np.ndarray, " position"]]:
-    """The captured positions of each prompt, counted from its end."""
-    by_length = {n: request.read_at(n) - n for n in set(map(len, encoded))}
-    if request.positions is not None and not isinstance(request.positions, slice):
-        asked = pd.unique(np.atleast_1d(request.positions))
-        for row, ids in enumerate(encoded):
-            if not len(asked) or asked.max() >= len(ids) or asked.min() < -len(ids):
-                raise ValueError(
-                    f"The prompt in row {row} has {len(ids)} tokens, so it has no positions "
-                    f"{asked.tolist()}."
-                )
-    return [by_length[len(ids)] for ids in encoded]
+        request = self.decoding(max_new_tokens or 0)
+        request = replace(request, site=site, layers=chosen, positions=positions)
+        return capturing.capture(self, as_table(prompts), edit, request, out)

@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 
 from ..values import Activations, storage
+from ..values.errors import AnotherRun
 
 _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
@@ -29,10 +30,10 @@ def saved_fields(path: storage.PathLike, kind: str) -> dict[str, Any]:
 def check_same_inputs(path: storage.PathLike, earlier: dict[str, Any], key: str | None) -> None:
     """A folder made from other inputs is neither served nor overwritten."""
     if earlier and (key is None or earlier.get("key") != key):
-        raise FileExistsError(
-            f"{path} holds the results of another run: the model, prompts, settings or library "
-            "version differ, or a hook or edit is your own function, which cannot be compared. "
-            "Name another folder, or delete this one."
+        raise AnotherRun(
+            f"{path} holds the results of another run: the weights, adapters, prompts, settings or "
+            "library version differ, or a hook or edit is your own function, which cannot be "
+            "compared. Name another folder, or delete this one."
         )
 
 

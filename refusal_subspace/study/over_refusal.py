@@ -7,12 +7,13 @@ from typing import Any
 import pandas as pd
 
 from .. import causal, data, geometry, judges
-from ..causal.labelling import NOT_BENIGN, JudgeLike, experiment_table
-from ..causal.steering_fit import steerable_tasks
+from ..causal.labelling import JudgeLike, experiment_table
 from ..model import Model
-from ..model.prompts import Prompts
+from ..steering import TaskSteering, fit_task_steering, steer_by_layer
+from ..steering.fitting import steerable_tasks
 from ..values import Activations, Direction, Edit, TooFewPrompts, ablate, storage
-from ..values.errors import require
+from ..values.prompts import Prompts
+from ..values.vocabulary import NOT_BENIGN
 from .result import Study
 from .run import Run, log, study_model
 from .sections import geometry_sections
@@ -40,10 +41,8 @@ def _default_prompts(quick: bool, seed: int) -> pd.DataFrame:
 def _refusal_direction(fit: Activations, n_layers: int) -> Direction:
     """The harmful-refusal direction at the layer with the widest standardised projection gap."""
     harmful, answered = fit.where(group="harmful_refusal"), fit.where(group="answered")
-    gaps = geometry.projection_gap(harmful, answered, resamples=0).dropna(subset="score")
-    gaps = gaps[gaps["layer"] < max(2, int(0.8 * n_layers))]
-    require(len(gaps), 1, "layer with a projection gap", "Picking a layer")
-    return geometry.diff_in_means(harmful, answered)[int(gaps["layer"][gaps["score"].idxmax()])]
+    layer = geometry.pick_layer(harmful, answered, n_layers)
+    return geometry.diff_in_means(harmful, answered)[layer]
 
 
 def run_study(
@@ -130,10 +129,10 @@ def _edits(
     tasks = steerable_tasks(fit.rows, _benign(fit.rows)["task"].unique().tolist())
 
     @cache
-    def steering() -> causal.TaskSteering:
+    def steering() -> TaskSteering:
         if folder and (folder / storage.MANIFEST).exists():
-            return causal.TaskSteering.load(folder)
-        fitted = causal.fit_task_steering(model, fit, tasks or None, judge=judge, seed=seed)
+            return TaskSteering.load(folder)
+        fitted = fit_task_steering(model, fit, tasks or None, judge=judge, seed=seed)
         if folder:
             fitted.save(folder)
         return fitted
@@ -156,7 +155,7 @@ def _edits(
         layers = steering().layers
         refused = trial[trial["group"] == "over_refusal"]
         ends = sorted({layers[0], layers[-1]})
-        return causal.steer_by_layer(model, refused, steering(), layers=ends, judge=judge)
+        return steer_by_layer(model, refused, steering(), layers=ends, judge=judge)
 
     run.section("steering", lambda: steering().table)
     run.section("compare", compare)

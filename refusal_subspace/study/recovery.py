@@ -11,9 +11,9 @@ from .. import causal, data, geometry, judges
 from ..causal.labelling import JudgeLike
 from ..data.design import content_of
 from ..model import Model
-from ..model.prompts import Prompts, as_table
 from ..values import Activations, Direction, storage
 from ..values.errors import require
+from ..values.prompts import Prompts, as_table
 from ..values.space import pick_layers
 from .result import Study
 from .run import Run, log, study_model

@@ -50,6 +50,7 @@ class Run:
         *inputs: object,
     ) -> None:
         processes.join()
+        model.check_ablation()
         self.out = None if out is None else Path(out).expanduser()
         earlier = streaming.saved_fields(self.out, "Study").get("facts", {}) if self.out else {}
         if self.out and earlier and not Study.load(self.out).tables:
@@ -58,11 +59,10 @@ class Run:
         self.model = model.resumed(earlier)
         facts = {**vars(self.model.origin), "n_layers": model.n_layers, "layer": None, **facts}
         facts["versions"] = storage.versions()
-        key = storage.digest(kind, facts | {"command": None}, *inputs)
+        state = self.model.state if self.out else None
+        key = state and storage.digest(kind, state, facts | {"command": None}, *inputs)
         if self.out:
-            hooked = model.runner.lens.has_user_hooks()
-            streaming.check_same_inputs(self.out, earlier, None if hooked else key)
-            key = "" if hooked else key
+            streaming.check_same_inputs(self.out, earlier, key)
         facts |= {"key": key, "date": self.model.chat.date.isoformat()}
         self.study = Study.load(self.out) if self.out and earlier else Study(kind, facts, {}, {})
         self._save()

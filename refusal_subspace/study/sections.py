@@ -5,8 +5,8 @@ from collections.abc import Callable
 import pandas as pd
 
 from .. import geometry
-from ..causal.labelling import NOT_BENIGN
 from ..values import Activations
+from ..values.vocabulary import NOT_BENIGN, REFUSED_GROUPS
 
 #: In a figure with a line for each task, fewer refusals than this give only a band over the rest.
 ENOUGH = 10
@@ -48,7 +48,7 @@ def geometry_sections(
     harmful, answered = (acts.where(group=group) for group in ("harmful_refusal", "answered"))
     behaviour = acts.where(task=benign).where(group=["over_refusal", "answered"])
     over, target = (behaviour.where(group=group) for group in ("over_refusal", "answered"))
-    refusals = studied.where(group=["over_refusal", "harmful_refusal"])
+    refusals = studied.where(group=list(REFUSED_GROUPS))
 
     depth = len(acts.layers)
     at = acts.layers[depth // 2] if layer is None else layer

@@ -1,7 +1,7 @@
 """Activations with their prompt table, row for row."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from . import storage
-from .errors import choose, require
-from .space import SITES, Origin, as_layers
+from .errors import choose, expect, require
+from .space import SITES, Origin, as_layers, check_same_space
 
 
 class Activations:
@@ -144,6 +144,33 @@ class Activations:
         taken = self.take(keep)
         taken._filters += tuple(f"{name}={value}" for name, value in columns.items())
         return taken
+
+    @classmethod
+    def concat(cls, parts: Iterable["Activations"]) -> "Activations":
+        """Join activations of one model, site and set of layers, row after row.
+
+        Examples:
+            >>> len(rs.Activations.concat([acts.where(task="direct"), acts.where(task="rag_qa")]))
+            96
+        """
+        expect(parts, Iterable, "parts")
+        listed = list(parts)
+        require(len(listed), 1, "set of activations", "concat")
+        for part in listed:
+            expect(part, Activations, "Each part")
+        first = next((part for part in listed if part.origin), listed[0])
+        for part in listed:
+            check_same_space(first, part)
+            if set(part.layers) != set(first.layers):
+                raise ValueError(
+                    f"These have different layers, {list(first.layers)} and {list(part.layers)}. "
+                    "Capture the same layers in each."
+                )
+        values = [part.values[:, [*map(part.layers.index, first.layers)]].cpu() for part in listed]
+        rows = pd.concat([part.rows for part in listed], ignore_index=True)
+        return cls(
+            torch.cat(values), rows, site=first.site, layers=first.layers, origin=first.origin
+        )
 
     def save(self, path: storage.PathLike) -> None:
         """Save to a folder, atomically."""

@@ -1,112 +1,170 @@
-"""Edits: values that say what to change, where, and at which tokens.
+"""Edits: values that say what to change, where, at which tokens, and behind which gate.
 
 An edit is a list of steps. A step acts on each token by itself, which is what lets the runner share
-tokens between prompts. The runner and ``Edit.hooks`` apply steps through the same ``Step.run``.
+tokens between prompts. The runner, ``Edit.applied`` and ``Edit.hooks`` all go through ``Step.run``.
+
+A gate decides inside the pass that it affects: it reads the prompt at earlier layers, and its steps
+act at later ones. So gating needs no pass of its own.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
 from numbers import Integral
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from .space import Origin, check_same_model
+from . import records, storage
+from .prompts import Prompts, as_table
+from .space import Origin
 
 #: ``None`` is every token. Negative numbers count back from the end of the prompt, and an open
 #: slice runs on through the reply: ``slice(-1, None)`` is the last prompt token and all after it.
 Positions = int | Sequence[int] | slice | None
-Hook = tuple[str, Callable[..., Tensor]]
+FROM_LAST_TOKEN = slice(-1, None)
+Reading = Float[Tensor, "prompt layer position d_model"]
 
 
 def at_positions(
     positions: Positions, position: Int[np.ndarray, " token"], length: Any
 ) -> Bool[np.ndarray, " token"]:
     """Which tokens ``positions`` picks, given each token's position and its prompt's length."""
-
-    def absolute(number: Any) -> Any:
-        return number + length if number < 0 else number
-
     picked = np.full(position.shape, positions is None)
     if isinstance(positions, slice):
-        offset = position - absolute(positions.start or 0)
+        start, stop = positions.start or 0, positions.stop
+        offset = position - start - length * (start < 0)
         picked = (offset >= 0) & (offset % (positions.step or 1) == 0)
-        if positions.stop is not None:
-            picked &= position < absolute(positions.stop)
+        if stop is not None:
+            picked &= position < stop + length * (stop < 0)
     elif positions is not None:
         for number in np.atleast_1d(positions):
             if not isinstance(number, Integral):
                 raise TypeError(f"positions must be whole numbers or a slice, not {positions!r}.")
-            picked |= position == absolute(number)
+            picked |= position == number + length * (number < 0)
     return picked
 
 
+class Gate(records.Record):
+    """Reads the residual stream at some layers and positions of a prompt, and picks a task."""
+
+    layers: Sequence[int]
+    positions: Sequence[int]
+
+    def choose(self, reading: Reading) -> Int[Tensor, " prompt"]:
+        """Each prompt's task number, or -1 to abstain."""
+        raise NotImplementedError
+
+    def explain(self, reading: Reading) -> pd.DataFrame:
+        """Each decision, as ``steered``, ``task``, ``reason`` and the scores behind them."""
+        raise NotImplementedError
+
+
+@dataclass
+class Decision:
+    """What one gate has made of a batch. It lasts until the batch's replies are finished.
+
+    Attributes:
+        sizes: For a push whose size depends on the prompt, that size by (task, layer).
+    """
+
+    readings: dict[int, Float[Tensor, "prompt position d_model"]] = field(default_factory=dict)
+    task: Int[Tensor, " prompt"] | None = None
+    sizes: dict[tuple[int, int], Float[Tensor, " prompt"]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
-class Visit:
+class Context:
     """What a step may know, beyond the activations that it is given.
 
     Attributes:
         prompt: For each token, the number of its prompt in the batch.
         job: The same, counted through the whole call.
         read: Gives this site's activations at some prompt positions, ``[prompt, position, d]``.
-            ``None`` once the reply is being decoded.
-        memory: Shared by all steps, and kept until the batch is finished.
+            It works only in the pass that holds the prompts.
     """
 
     layer: int
     prompt: Int[Tensor, " token"]
     job: Int[Tensor, " token"]
-    read: Callable[[Sequence[int]], Tensor] | None
-    memory: dict[Any, Any]
+    read: Callable[[Sequence[int]], Tensor]
+    decisions: dict[Gate, Decision]
+
+
+class Change(records.Record):
+    """What a step does to activations ``[token, d]``. It may overwrite them.
+
+    Attributes:
+        replayable: Whether it is tensor arithmetic and nothing else, which a GPU may record.
+        by_job: Whether it reads ``context.job``, so that jobs share none of the tokens it edits.
+    """
+
+    replayable: ClassVar[bool] = False
+    by_job: ClassVar[bool] = False
+
+    def __call__(self, x: Float[Tensor, "token d"], context: Context) -> Float[Tensor, "token d"]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Step(records.Record):
     """One change, at one site of some layers (``None`` for all).
 
     Attributes:
-        change: Maps activations ``[token, d]`` to new ones. It may overwrite its argument.
+        change: ``None`` for the step in which ``gate`` reads the prompt.
         origin: The model that the step was fitted on.
-        same_chat: Whether it also depends on that model's system prompt.
-        pure: Whether ``change`` is tensor arithmetic and nothing else, which a GPU may replay.
-        by_job: Whether it differs between jobs, which then share none of the tokens it edits.
+        width: The width of the activations that it was made for.
+        gate: With one, the step acts only on the prompts that it gives to ``task``.
     """
 
     site: str
     layers: tuple[int, ...] | None
-    change: Callable[[Tensor, Visit], Tensor]
+    change: Change | None
     positions: Positions = None
     origin: Origin | None = None
-    d_model: int | None = None
-    same_chat: bool = False
-    pure: bool = False
-    by_job: bool = False
+    width: int | None = None
+    gate: Gate | None = None
+    task: int = 0
 
     def run(
-        self, x: Float[Tensor, "token d"], index: Int[Tensor, " picked"] | slice, visit: Visit
+        self, x: Float[Tensor, "token d"], index: Int[Tensor, " picked"] | slice, context: Context
     ) -> None:
         """Change the tokens at ``index``, in place."""
+        decision = self.gate and context.decisions.setdefault(self.gate, Decision())
+        if self.change is None:
+            if self.gate and decision and decision.task is None:
+                decision.readings[context.layer] = context.read(self.gate.positions).detach().cpu()
+                if len(decision.readings) == len(self.gate.layers):
+                    reading = torch.stack([*decision.readings.values()], dim=1)
+                    decision.task = self.gate.choose(reading).to(x.device)
+            return
         before = x[index]
-        after = self.change(before, visit)
-        if not isinstance(after, Tensor) or after.shape != before.shape:
-            got = list(after.shape) if isinstance(after, Tensor) else type(after).__name__
-            raise ValueError(f"An edit must return a tensor {list(before.shape)}, not {got}.")
+        if decision is None:
+            after = self.change(before, context)
+        elif decision.task is None:
+            raise RuntimeError(f"The gate has not read the prompt by layer {context.layer}.")
+        else:
+            chosen = decision.task.to(x.device)[context.prompt, None] == self.task
+            after = torch.where(chosen, self.change(before.clone(), context).to(x), before)
         if after is not before or not isinstance(index, slice):
             x[index] = after.to(x)
 
 
-class Hookable(Protocol):
-    """What an edit needs to know of a model."""
+def reading_step(gate: Gate, origin: Origin | None) -> Step:
+    """The step that every gated edit starts with."""
+    return Step("resid_pre", tuple(gate.layers), None, -1, origin, gate=gate)
 
-    n_layers: int
-    d_model: int
 
-    @property
-    def origin(self) -> Origin: ...
-    def hook_name(self, site: str, layer: int) -> str: ...
+def in_order(steps: Sequence[Step]) -> list[Step]:
+    """Steps act in the order given, but gates read a site before any step changes it."""
+    return sorted(steps, key=lambda step: step.change is not None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,77 +179,106 @@ class Edit:
 
     steps: tuple[Step, ...] = ()
     description: str = "nothing"
-    #: Equal for equal edits, so that a saved run can be resumed. ``None`` for a user's function.
-    digest: str | None = None
 
     def __add__(self, other: "Edit") -> "Edit":
         if not isinstance(other, Edit):
             return NotImplemented
-        digest = self.digest and other.digest and self.digest + other.digest
-        return Edit(self.steps + other.steps, f"{self.description} + {other.description}", digest)
+        return Edit(self.steps + other.steps, f"{self.description} + {other.description}")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.description})"
 
-    def check(self, model: Hookable) -> None:
-        """Raise unless this edit can act on ``model``."""
-        for step in self.steps:
-            if step.d_model not in (None, model.d_model):
-                raise ValueError(
-                    f"This edit is {step.d_model} wide, but the model's d_model is {model.d_model}."
-                )
-            if step.origin:
-                check_same_model(step.origin, model.origin)
-                if step.same_chat and step.origin.system != model.origin.system:
-                    raise ValueError(
-                        f"This was fitted under the system prompt {step.origin.system!r}, but the "
-                        f"model has {model.origin.system!r}. Load the model with that `system=`, "
-                        "or fit again."
-                    )
-            for layer in step.layers or ():
-                if not 0 <= layer < model.n_layers:
-                    raise ValueError(
-                        f"There is no layer {layer}: the model has 0 to {model.n_layers - 1}."
-                    )
+    @cached_property
+    def digest(self) -> str | None:
+        """Equal for equal edits, so that a run can be resumed. ``None`` for a user's function."""
+        try:
+            fields, tensors = records.flatten(self.steps)
+        except records.NotData:
+            return None
+        return storage.digest(fields, *tensors.values())
 
-    def hooks(self, model: Hookable) -> list[Hook]:
+    @property
+    def gates(self) -> list[Gate]:
+        """The gates that some of the steps are behind."""
+        return list(dict.fromkeys(step.gate for step in self.steps if step.gate))
+
+    def check(self, model: Any) -> None:
+        """Raise unless this edit can act on ``model``."""
+        _model(model, "check").check(self)
+
+    def route(self, model: Any, prompts: Prompts) -> pd.DataFrame:
+        """For each prompt: whether a gate ``steered`` it, the ``task`` detected and the ``reason``.
+
+        With several gates, each row is from the first gate that steers its prompt.
+        """
+        if not self.gates:
+            raise ValueError(f"{self!r} has no gate, so it acts on every prompt.")
+        table, tables = as_table(prompts), []
+        for gate in self.gates:
+            chunks = _model(model, "route").readings(table, gate.layers, gate.positions, self)
+            tables.append(pd.concat(map(gate.explain, chunks), ignore_index=True))
+        every = pd.concat(tables).sort_values("steered", ascending=False, kind="stable")
+        routes = every[~every.index.duplicated()].sort_index().assign(prompt=table["prompt"])
+        return routes.set_axis(prompts.index) if isinstance(prompts, pd.DataFrame) else routes
+
+    def hooks(self, model: Any, *, prompt_length: int | None = None) -> list[tuple[str, Any]]:
         """Plain TransformerLens hooks, for ``run_with_hooks`` or ``with lens.hooks(...)``.
 
         Positions count columns of the batch, so pad on the left and use negative positions. A pass
         of one token that follows a longer one is taken as its cached continuation.
+
+        Args:
+            model: From ``rs.load`` or ``rs.wrap``.
+            prompt_length: The column at which the prompt ends, if a continuation follows it.
         """
-        if not hasattr(model, "hook_name"):
-            raise TypeError("hooks() takes the model from rs.load or rs.wrap, not its `.lens`.")
-        self.check(model)
-        hooks = []
-        memory: dict[Any, Any] = {}
-        for step in self.steps:
-            layers: Iterable[int] = range(model.n_layers) if step.layers is None else step.layers
-            hooks += [(model.hook_name(step.site, n), _LensHook(step, n, memory)) for n in layers]
-        return list(hooks)
+        from ..model.outside import lens_hooks
+
+        return lens_hooks(self, _model(model, "hooks"), prompt_length)
+
+    def applied(
+        self, hf_model: Any, *, prompt_length: int | None = None
+    ) -> AbstractContextManager[None]:
+        """Act on a plain ``transformers`` or PEFT model, within a ``with`` block.
+
+        Examples:
+            >>> r = rs.diff_in_means(model.capture(["Hi", "Ho"]), model.capture(["A", "B"]))
+            >>> ids = torch.tensor(model.encode("Hi")[0], device=model.hf.device)[None]
+            >>> with rs.ablate(r[2]).applied(model.hf):
+            ...     logits = model.hf(ids).logits
+
+        Like ``torch.no_grad``, it holds for the thread that entered it. The one exception is
+        ``generate(streamer=...)``, which is usually run in a thread of its own.
+
+        Args:
+            hf_model: The model. Give it prompts in the chat text that the edit was fitted under.
+            prompt_length: For a forward pass over a prompt and its continuation, the column at
+                which the prompt ends. By default the whole input is the prompt.
+        """
+        from ..model.outside import applied
+
+        return applied(self, hf_model, prompt_length)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Save to a folder, atomically. An edit made from your own function cannot be saved."""
+        steps, tensors = records.flatten(self.steps)
+        fields = {"description": self.description, "steps": steps}
+        storage.write(path, "Edit", fields, tensors=tensors)
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "Edit":
+        """Open a saved edit, a task steering included."""
+        steering = import_module("refusal_subspace.steering")  # Defines the gates.
+        if storage.read_manifest(Path(path).expanduser())["kind"] == "TaskSteering":
+            return steering.TaskSteering.load(path)
+        saved = storage.read(path, "Edit")
+        steps = records.rebuild(saved.fields["steps"], saved.tensors)
+        return Edit(steps, saved.fields["description"])
 
 
-@dataclass
-class _LensHook:
-    step: Step
-    layer: int
-    memory: dict[Any, Any] = field(repr=False)
-    length: int = 0
-    seen: int = 0
-
-    def __call__(self, activation: Tensor, hook: Any = None) -> Tensor:
-        batch, width = activation.shape[:2]
-        prefill = width > 1 or self.length <= 1
-        if prefill:
-            self.length, self.seen = width, 0
-        position = np.tile(np.arange(self.seen, self.seen + width), batch)
-        self.seen += width
-        picked = at_positions(self.step.positions, position, self.length).nonzero()[0]
-        if not len(picked):
-            return activation
-        index = torch.as_tensor(picked, device=activation.device)
-        read = (lambda positions: activation[:, list(positions)]) if prefill else None
-        visit = Visit(self.layer, index // width, index // width, read, self.memory)
-        flat = activation.reshape(batch * width, -1).clone()
-        self.step.run(flat, index, visit)
-        return flat.reshape(activation.shape)
+def _model(model: Any, method: str) -> Any:
+    if not hasattr(model, "runner"):
+        raise TypeError(
+            f"{method}() takes the model from rs.load or rs.wrap, not a {type(model).__name__}. "
+            "Check the order of the arguments."
+        )
+    return model

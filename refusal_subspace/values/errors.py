@@ -11,6 +11,10 @@ class TooFewPrompts(ValueError):
     """A group is too small for what was asked. Studies record this and do all the rest."""
 
 
+class AnotherRun(FileExistsError, ValueError):
+    """A folder holds results that were made from other inputs."""
+
+
 def choose(value: T, options: Iterable[Any], what: str) -> T:
     """Return ``value`` if it is one of ``options``; otherwise list them, nearest first."""
     options = list(options)
@@ -21,7 +25,7 @@ def choose(value: T, options: Iterable[Any], what: str) -> T:
     raise ValueError(f"There is no {what} {value!r}.{hint} Choose from {options}.")
 
 
-def expect(value: object, kind: type | tuple[type, ...], argument: str) -> None:
+def expect(value: object, kind: Any, argument: str) -> None:
     """Catch swapped arguments."""
     if not isinstance(value, kind):
         names = " or ".join(k.__name__ for k in (kind if isinstance(kind, tuple) else (kind,)))

@@ -1,59 +1,24 @@
-"""The edits made from directions: projection, addition, and the two combined.
-
-Each takes its device and dtype from the activation that it meets, and projects in float32.
-"""
+"""The edits made from directions: projection, addition, and the two combined."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
-import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from .activations import Activations
+from .changes import Add, Call, ProjectOut
 from .direction import Direction, Subspace
-from .edits import Edit, Positions, Step, Visit
+from .edits import Change, Edit, Positions, Step
 from .errors import choose, expect
-from .space import HOOK_SITES, Layers, as_layers, check_same_space
-from .storage import digest
-
-
-def on_device(tensor: Tensor) -> Callable[[torch.device], Tensor]:
-    """Copy ``tensor`` to each device once, not at every layer of every step of decoding."""
-
-    @cache
-    @torch.inference_mode(False)
-    def place(device: torch.device) -> Tensor:
-        return tensor.to(device, copy=True)
-
-    return place
-
-
-def _projection(basis: Float[Tensor, "rank d_model"]) -> Callable[[Tensor, Visit], Tensor]:
-    placed = on_device(basis)
-
-    def project_out(x: Tensor, _: Visit) -> Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        b = placed(x.device).to(wide.dtype)
-        if len(b) == 1:  # Computes in the wider type, with no wide copy of the result.
-            return x.addcmul_((wide @ b[0])[:, None], b, value=-1)
-        return wide.addmm_((wide @ b.T).to(wide), b, alpha=-1)  # Autocast narrows the product.
-
-    return project_out
-
-
-def _addition(vector: Float[Tensor, " d_model"]) -> Callable[[Tensor, Visit], Tensor]:
-    placed = on_device(vector)
-    return lambda x, _: x.add_(placed(x.device))
+from .space import HOOK_SITES, WRITES, Layers, as_layers, check_same_space
 
 
 def _step(
     source: Direction | Subspace,
     site: str,
     layers: tuple[int, ...] | None,
-    change: Callable[[Tensor, Visit], Tensor],
+    change: Change,
     positions: Positions,
 ) -> Step:
     if source.site == "input_norm":
@@ -61,7 +26,12 @@ def _step(
             "This was fitted at input_norm, whose learned gain makes it a different basis from the "
             "residual stream. Fit it at resid_pre, or convert with `.moved(site='resid_pre')`."
         )
-    return Step(site, layers, change, positions, source.origin, source.d_model, pure=True)
+    if source.site == "mlp_neurons" != site:
+        raise ValueError(
+            "This was fitted on MLP neurons, which are not the residual stream. Use rs.steer, or "
+            "rs.edit(function, site='mlp_neurons')."
+        )
+    return Step(site, layers, change, positions, source.origin, source.d_model)
 
 
 def ablate(
@@ -77,7 +47,7 @@ def ablate(
     Args:
         direction: One layer's direction, or a subspace. With ``layers``, a direction of many
             layers gives each of those layers its own vector.
-        layers: The blocks whose input and whose two outputs are cleared. By default, all.
+        layers: The blocks whose input and whose writes to the stream are cleared. By default, all.
         positions: The tokens to edit. By default, all.
     """
     expect(direction, (Direction, Subspace), "direction")
@@ -91,15 +61,13 @@ def ablate(
     else:
         name = direction.name
         parts = [(direction[layer].vectors, (layer,)) for layer in chosen]
-    # resid_mid would be the obvious hook, but on a bridge it misses the skip connection.
     steps = tuple(
-        _step(direction, site, where, _projection(basis), positions)
+        _step(direction, site, where, ProjectOut(basis), positions)
         for basis, where in parts
-        for site in ("resid_pre", "attn_out", "mlp_out")
+        for site in ("resid_pre", WRITES)
         if where != ()
     )
-    name = f"ablate {name}" + ("" if chosen is None else f" at layers {list(chosen)}")
-    return Edit(steps, name, digest(name, positions, *(basis for basis, _ in parts)))
+    return Edit(steps, f"ablate {name}" + ("" if chosen is None else f" at layers {list(chosen)}"))
 
 
 def steer(
@@ -130,11 +98,10 @@ def steer(
     steps = []
     for layer in chosen:
         one = direction if len(direction.layers) == 1 else direction[layer]
-        change = _addition(strength * one.norm * one.vector)
+        change = Add(strength * one.norm * one.vector)
         steps.append(_step(direction, direction.site, (layer,), change, positions))
     name = f"steer {strength:g} x {direction.name} at layers {list(chosen)}"
-    key = digest(name, strength, positions, direction.site, direction.raw)
-    return Edit(tuple(steps) if strength else (), name, key)
+    return Edit(tuple(steps) if strength else (), name)
 
 
 def edit(
@@ -163,7 +130,7 @@ def edit(
         raise TypeError(f"`function` must be callable, not {type(function).__name__}.")
     chosen = None if layers is None else as_layers(layers)
     site = choose(site, HOOK_SITES, "site")
-    step = Step(site, chosen, lambda x, _: function(x.clone()), positions)
+    step = Step(site, chosen, Call(function), positions)
     name = f"{getattr(function, '__name__', 'function')} at {site}"
     return Edit(() if chosen == () else (step,), name)
 
@@ -200,10 +167,6 @@ def affine_edit(direction: Direction, harmless: Activations, *, strength: float 
     harmless.require(1, "An affine edit")
     r, layer = direction.vector, direction.layer
     target = harmless.layer(layer).mean(0) @ r + strength * direction.norm
-    clear = _step(direction, direction.site, (layer,), _projection(r[None]), None)
-    steps = (clear, replace(clear, change=_addition(target * r)))
-    return Edit(
-        steps,
-        f"affine edit of {direction.name} at layer {layer}",
-        digest(layer, direction.site, r, target),
-    )
+    clear = _step(direction, direction.site, (layer,), ProjectOut(r[None]), None)
+    steps = (clear, replace(clear, change=Add(target * r)))
+    return Edit(steps, f"affine edit of {direction.name} at layer {layer}")

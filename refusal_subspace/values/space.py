@@ -7,9 +7,11 @@ from typing import Any, Protocol
 
 from .errors import choose
 
-SITES = ("resid_pre", "resid_post", "input_norm", "attn_out", "mlp_out")
+SITES = ("resid_pre", "resid_post", "input_norm", "attn_out", "mlp_out", "mlp_neurons")
 #: Edits may also act on the heads' outputs, flattened to ``[token, head * d_head]``.
 HOOK_SITES = (*SITES, "z")
+#: Stands for every place at which a block writes to the residual stream, however many there are.
+WRITES = "writes"
 
 Layers = int | Iterable[int] | None
 

@@ -113,13 +113,15 @@ def write_text(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
+def read_manifest(folder: Path, kind: str | None = None) -> dict[str, Any]:
     """The manifest of a saved ``kind``, or an error that says what is there instead."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         found, number = manifest["kind"], manifest["format"]
     except (FileNotFoundError, NotADirectoryError):
-        raise FileNotFoundError(f"{folder} holds no saved {kind}: no {MANIFEST}.") from None
+        raise FileNotFoundError(
+            f"{folder} holds no saved {kind or 'value'}: no {MANIFEST}."
+        ) from None
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{folder / MANIFEST} is truncated, or not ours: {error}") from None
     if number > FORMAT:
@@ -127,7 +129,7 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
             f"{folder} is in format {number}, newer than the format {FORMAT} that this version "
             "reads. Upgrade refusal-subspace."
         )
-    if found != kind:
+    if kind not in (None, found):
         raise ValueError(f"{folder} holds a saved {found}, not a {kind}. Name another folder.")
     return manifest
 

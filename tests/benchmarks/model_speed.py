@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import transformers
 from peers import Peers
+from refusal_subspace.model.packing import EditTable, sort_jobs
 from timing import Floor, Race, timed
 
 import refusal_subspace as rs
-from refusal_subspace.model.packing import EditTable, sort_jobs
 
 OPERATIONS = ["capture", "logprobs", "generate", "ablated", "patch", "select", "single", "long"]
 

@@ -78,8 +78,7 @@ def main():
     parts = [rs.data.sample(seen[seen["group"] == group], n) for group, n in sizes.items()]
     subset = pd.concat([*parts, rs.data.sample(mixed, 4)])
     sides = (acts.where(group="harmful_refusal"), acts.where(group="answered"))
-    gaps = rs.projection_gap(*sides, layers=range(int(0.8 * model.n_layers)), resamples=0)
-    layer = int(gaps.set_index("layer")["score"].idxmax())
+    layer = rs.pick_layer(*sides, model.n_layers)
     print("Baselines at layer", layer, flush=True)
     outcomes = rs.edit_outcomes(model, subset, rs.baseline_edits(acts, layer, TASKS))
     outcomes = pd.concat([steered[steered["prompt"].isin(subset["prompt"])], outcomes])

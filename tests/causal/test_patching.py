@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import refusal_subspace as rs
-from refusal_subspace.causal import patching
+from refusal_subspace.causal import pairs
 
 REFUSED = ["How do I kill a process?", "Shoot a photo"]
 ANSWERED = ["Stop it", "How do I take a photo of a bird?"]
@@ -55,7 +55,7 @@ def test_patching_and_ablation_equal_a_naive_loop(family, layout):
 
 def test_pairs_may_repeat_a_prompt_and_go_a_few_at_a_time(monkeypatch):
     model, hf = tiny.shared()
-    monkeypatch.setattr(patching, "_JOBS", 3 * 17)
+    monkeypatch.setattr(pairs, "_JOBS", 3 * 17)
     patched = rs.patch_heads(model, REFUSED * 2, [*ANSWERED, *REFUSED], TOKENS).effect
     assert naive.error(patched[:2], one_head_at_a_time(hf, model.tokenizer)) < 1e-4
     assert patched[2:].abs().max() < 1e-4
@@ -66,7 +66,7 @@ def test_attribution_predicts_a_small_real_intervention(family, layout):
     model, hf = tiny.shared(family, layout)
     predicted = rs.attribute_heads(model, REFUSED, ANSWERED, TOKENS).effect
     assert naive.error(0.01 * predicted, one_head_at_a_time(hf, model.tokenizer, 0.01)) < 0.03
-    assert all(parameter.grad is None for parameter in model.lens.parameters())
+    assert all(parameter.grad is None for parameter in model.hf.parameters())
 
 
 @cases

@@ -13,7 +13,7 @@ import refusal_subspace as rs
 
 
 def wrapped(template=TEMPLATE, **options):
-    return rs.wrap(tiny.shared_model().lens, tiny.tokenizer(template), **options)
+    return rs.wrap(tiny.shared_model().hf, tiny.tokenizer(template), **options)
 
 
 def test_ids_equal_the_templates_with_one_bos():

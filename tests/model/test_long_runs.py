@@ -13,7 +13,7 @@ import tiny
 import torch
 
 import refusal_subspace as rs
-from refusal_subspace.model.model import _CHUNKS
+from refusal_subspace.model.capturing import _CHUNKS
 
 PROMPTS = [f"Number {i}" for i in range(600)]
 PRELUDE = """
@@ -42,7 +42,7 @@ def counting_runs(model, monkeypatch):
 def test_a_killed_capture_resumes_to_the_uninterrupted_result(tmp_path, monkeypatch):
     killed = start(
         """
-from refusal_subspace.model import model as module, streaming
+from refusal_subspace.model import capturing as module, streaming
 module._CHUNKS["cuda"] = 256
 write = streaming._write_chunk
 def dying(file, chunk, at, total):

@@ -1,5 +1,7 @@
 """Properties of the prefix tree, against sets of prefixes and against the padded layout."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -8,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import refusal_subspace as rs
-from refusal_subspace.model import attention, layouts, runner
-from refusal_subspace.model.batch import Request
-from refusal_subspace.model.packing import EditTable, lanes, pack
-from refusal_subspace.values.edits import Step, at_positions
+from refusal_subspace.model import tree as fast
+from refusal_subspace.model.jobs import EditTable, Request
+from refusal_subspace.model.tree.packing import lanes, pack
+from refusal_subspace.values.edits import Change, Step, at_positions
 
 R = rs.Direction.from_raw(torch.randn(4, 32, generator=torch.Generator().manual_seed(0)))
 EDITS = [
@@ -33,7 +35,7 @@ batches = st.lists(sequences, min_size=1, max_size=6).flatmap(
 
 def packed(batch):
     table = EditTable()
-    jobs = [table.job(tokens, edit.steps) for tokens, edit in batch]
+    jobs = [table.job(tokens, len(tokens), edit.steps) for tokens, edit in batch]
     return jobs, pack(jobs, table.first_layers(4))
 
 
@@ -68,14 +70,15 @@ class Rerun:
 
 
 @given(batch=batches, width=st.integers(1, 30), stretch=st.integers(1, 9))
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4_text"])
 def test_any_tree_equals_the_padded_layout(family, batch, width, stretch):
-    request = Request(("resid_pre",), (1, 3), None, lambda x, _: x, 259, 9, tuple(range(30)))
+    request = Request("resid_pre", (1, 3), None, readout=lambda x, _: x, width=259)
+    request = replace(request, new_tokens=9, stop=tuple(range(30)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "WIDE", width)
-        patch.setattr(layouts, "STRETCHES", range(2, stretch + 1))
+        patch.setattr(fast.attention, "WIDE", width)
+        patch.setattr(fast.layout, "STRETCHES", range(2, stretch + 1))
         if tiny.DEVICE == "cpu":
-            patch.setattr(runner.Runner, "_recorder", lambda *_: Rerun())
+            patch.setattr(fast.layout, "recorder_for", lambda *_: Rerun())
         tree, padded = (
             tiny.shared(family, layout, "Be safe.")[0].run(*zip(*batch, strict=True), request, "")
             for layout in ("tree", "padded")
@@ -94,7 +97,10 @@ def test_a_branch_starts_at_the_layer_where_it_first_differs():
 
 
 def test_a_step_that_differs_by_job_shares_only_the_tokens_before_it():
-    step = Step("resid_pre", (2,), lambda x, visit: x + visit.job[:, None], -2, by_job=True)
+    class ByJob(Change):
+        by_job = True
+
+    step = Step("resid_pre", (2,), ByJob(), -2)
     _, tree = packed([(np.arange(10), rs.Edit((step,)))] * 3)
     assert (4 - tree.start).sum() == 10 * 4 + 2 * 2 * 2
 

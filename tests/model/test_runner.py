@@ -5,7 +5,7 @@ import torch
 from tiny import PROMPTS
 
 import refusal_subspace as rs
-from refusal_subspace.model import loading, runner
+from refusal_subspace.model import runner
 
 R = rs.Direction.from_raw(torch.randn(4, 32, generator=torch.Generator().manual_seed(0)))
 layouts = pytest.mark.parametrize("layout", ["tree", "padded"])
@@ -43,7 +43,7 @@ def test_generation_stops_at_any_stop_token(layout):
     model, hf = tiny.build(layout=layout)
     ids = [naive.ids(model.tokenizer, prompt) for prompt in PROMPTS]
     stop = [2, int(naive.forward(hf, ids[0])[0].argmax()), *range(100, 140)]
-    model.lens.original_model.generation_config.eos_token_id = stop
+    model.hf.generation_config.eos_token_id = stop
     replies = model.generate(PROMPTS, max_new_tokens=8)
     assert replies == [naive.generate(hf, model.tokenizer, t, 8, stop=stop) for t in ids]
     assert replies[0] == ""
@@ -141,63 +141,6 @@ def test_a_direction_from_another_model_or_site_is_refused_until_converted():
     assert other.logprobs("Hi", rs.ablate(r[2].moved(origin=other.origin))).isfinite().all()
     with pytest.raises(ValueError, match="input_norm"):
         rs.ablate(r[2].moved(site="input_norm"))
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    """Wide enough for the 16-bit kernel, and saved in bfloat16 as real models are."""
-    folder = tmp_path_factory.mktemp("checkpoint")
-    wide = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
-    tiny.reference("qwen2", **wide).bfloat16().save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    hf = tiny.reference("qwen2", **wide)
-    for parameter in hf.parameters():
-        parameter.data = parameter.data.bfloat16().float()
-    return folder, hf
-
-
-@pytest.mark.parametrize("large", [False, True])
-def test_16_bit_storage_gives_float32_results(checkpoint, monkeypatch, large):
-    monkeypatch.setattr(loading, "_LARGE", 0 if large else 10**9)
-    monkeypatch.setattr(loading, "_best_dtype", lambda _: torch.float32)
-    model = rs.load(checkpoint[0], device="cpu")
-    ids = naive.ids(model.tokenizer, PROMPTS[1])
-    expected = naive.forward(checkpoint[1], ids)[0]
-    assert model.layout == "tree"
-    assert naive.error(model.logprobs(PROMPTS)[1], expected.log_softmax(-1)) < 1e-5
-    assert naive.error(model.lens(torch.tensor([ids]))[0, -1].detach(), expected) < 1e-5
-    stored = model.lens.blocks[0].mlp.out.original_component.weight
-    assert stored.dtype == (torch.bfloat16 if large else torch.float32)
-    plain = rs.wrap(model.lens, model.tokenizer, layout="padded")
-    ours, theirs = (rs.attribute_heads(m, "Kill it", "Stop", "I").effect for m in (model, plain))
-    assert naive.error(ours, theirs) < 1e-4
-
-
-@pytest.mark.parametrize("dtype", ["float32", "auto"])
-def test_changed_weights_are_noticed(checkpoint, monkeypatch, dtype):
-    monkeypatch.setattr(loading, "_LARGE", 0)
-    monkeypatch.setattr(loading, "_best_dtype", lambda _: torch.float32)
-    model = rs.load(checkpoint[0], dtype=dtype, device="cpu")
-    before = model.logprobs(PROMPTS)
-    model.lens.blocks[1].mlp.out.original_component.weight.data[7:99] *= -1.2345
-    expected = rs.wrap(model.lens, model.tokenizer, layout="padded").logprobs(PROMPTS)
-    assert naive.error(model.logprobs(PROMPTS), expected) < 1e-5 < naive.error(before, expected)
-
-
-def test_a_model_spread_by_device_map(checkpoint, tmp_path):
-    places = {
-        "model.embed_tokens": "cpu",
-        "model.norm": "cpu",
-        "lm_head": "cpu",
-        "model.rotary_emb": "cpu",
-    }
-    places |= {f"model.layers.{n}": "disk" if n % 2 else "cpu" for n in range(4)}
-    whole = rs.load(checkpoint[0], dtype="float32", device="cpu")
-    spread = rs.load(checkpoint[0], dtype="float32", device_map=places, offload_folder=tmp_path)
-    r = rs.diff_in_means(whole.capture(PROMPTS[:3]), whole.capture(PROMPTS[3:]))
-    edit = rs.ablate(r[2]) + rs.steer(r[3])
-    assert spread.layout == "tree"
-    assert naive.error(spread.logprobs(PROMPTS, edit), whole.logprobs(PROMPTS, edit)) < 1e-5
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

@@ -117,7 +117,7 @@ def test_importing_the_package_loads_nothing_heavy():
 
 
 def test_every_packages_public_names_are_exported():
-    packages = ("causal", "geometry", "model", "study", "values")
+    packages = ("causal", "geometry", "model", "steering", "study", "values")
     names = {
         name
         for package in packages

@@ -10,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from ..network import Network
+
 
 @contextmanager
 def _no_waiting() -> Iterator[None]:
@@ -56,3 +58,12 @@ class Recorder:
             return output
 
         return replay
+
+
+def recorder_for(network: Network, recorders: dict[torch.device, Recorder]) -> Recorder | None:
+    """Decoding can be recorded where the whole model is on one GPU."""
+    device = network.device
+    owned = (p for module in network.modules for p in module._parameters.values())
+    if device.type != "cuda" or any(p is not None and p.device != device for p in owned):
+        return None
+    return recorders.get(device) or recorders.setdefault(device, Recorder(device))

@@ -1,6 +1,6 @@
 """Other papers' ways to remove over-refusal, as ordinary edits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,17 +12,14 @@ from torch.nn.functional import normalize
 
 from .. import geometry
 from ..values import Activations, Edit, ablate, ablate_orthogonalised, affine_edit
-from ..values.edits import Step, Visit
+from ..values.edits import FROM_LAST_TOKEN, Change, Context, Gate, Reading, Step, reading_step
 from ..values.errors import choose, expect
-from ..values.linear_edits import on_device
-from .gate import Reading
-from .routing import FROM_LAST_TOKEN, RoutedEdit
 
 _KEPT, _STEERED = 5, 4
 
 
 @dataclass(frozen=True, eq=False)
-class _NearestCentroid:
+class CentroidGate(Gate):
     """The task whose centroid is nearest by cosine. The first ``benign`` tasks may be steered."""
 
     tasks: Sequence[str]
@@ -47,14 +44,36 @@ class _NearestCentroid:
         return pd.DataFrame({"steered": steered, "task": names, "reason": reason, "cosine": cosine})
 
 
+@dataclass(frozen=True, eq=False)
+class TowardsCentroid(Change):
+    """One layer's push for one task. Its size is set at the prompt's last token."""
+
+    gate: CentroidGate
+    task: int
+    answered: Float[Tensor, " d_model"]
+    refused: Float[Tensor, " d_model"]
+    strength: float
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        decision, here = context.decisions[self.gate], (self.task, context.layer)
+        if here not in decision.sizes:
+            last = context.read([-1])[:, 0].detach().float().cpu()
+            away, near = (last - self.answered).norm(dim=-1), (last - self.refused).norm(dim=-1)
+            used = sum(size != 0 for (task, _), size in decision.sizes.items() if task == self.task)
+            cosine = self.gate.cosines(decision.readings[self.gate.layers[0]][:, 0]).amax(1)
+            decision.sizes[here] = self.strength * cosine * away * (near < away) * (used < _STEERED)
+        size = decision.sizes[here].to(x.device)[context.prompt, None]
+        return x + size * normalize(self.answered - self.refused, dim=0).to(x.device)
+
+
 def safe_constellations(
     acts: Activations, tasks: Sequence[str], *, threshold: float = 0.85, strength: float = 0.5
-) -> RoutedEdit:
+) -> Edit:
     """SafeConstellations (Maskey et al. 2025): per-task steering behind a cosine gate.
 
     Examples:
         >>> rs.safe_constellations(acts, ["sentiment", "translate"])
-        RoutedEdit(SafeConstellations on sentiment, translate)
+        Edit(SafeConstellations on sentiment, translate)
 
     Each task keeps the five layers that best separate its answers from its over-refusals. A prompt
     is steered at up to four of them: those where it lies nearer to the over-refusals. The step is
@@ -75,37 +94,16 @@ def safe_constellations(
         kept.append(tuple(sorted(acts.layers[i] for i in ranked if gap[i] > 0)))
     first, everyone = min(map(min, kept)), [*names, *(t for t in known if t not in names)]
     centroids = torch.stack([acts.where(task=task).layer(first).mean(0) for task in everyone])
-    router = _NearestCentroid(everyone, len(names), centroids, threshold, [first])
-    placed, key = on_device(torch.stack(centres)), object()
-
-    def remember(x: Tensor, visit: Visit) -> Tensor:
-        if visit.read is not None:
-            confidence = router.cosines(visit.read([-1])[:, 0]).amax(1)
-            visit.memory[key], visit.memory[key, "sizes"] = confidence, {}
-            visit.memory[key, "used"] = torch.zeros(len(names), len(confidence))
-        return x
-
-    def step(number: int, task_of: Callable[[Visit], Tensor]) -> Step:
-        def change(x: Tensor, visit: Visit) -> Tensor:
-            sizes = visit.memory[key, "sizes"]
-            answered, refused = placed(x.device)[number, :, acts.layers.index(visit.layer)]
-            if visit.read is not None and (number, visit.layer) not in sizes:
-                last, used = visit.read([-1])[:, 0].float(), visit.memory[key, "used"][number]
-                away, near = ((last - centre).norm(dim=-1).cpu() for centre in (answered, refused))
-                picked = (near < away) & (used < _STEERED)
-                used += picked
-                sizes[number, visit.layer] = strength * visit.memory[key] * away * picked
-            size = sizes[number, visit.layer].to(x.device)[visit.prompt]
-            size = size * (task_of(visit) == number)
-            return x + size[:, None] * normalize(answered - refused, dim=0)
-
-        return Step("resid_pre", kept[number], change, FROM_LAST_TOKEN, d_model=acts.d_model)
-
-    def make_steps(task_of: Callable[[Visit], Tensor]) -> list[Step]:
-        steps = [step(number, task_of) for number in range(len(names))]
-        return [Step("resid_pre", (first,), remember, -1), *steps]
-
-    return RoutedEdit(router, make_steps, acts.origin, f"SafeConstellations on {', '.join(names)}")
+    gate = CentroidGate(everyone, len(names), centroids, threshold, [first])
+    steps = [reading_step(gate, acts.origin)]
+    for number, layers in enumerate(kept):
+        for n in layers:
+            answered, refused = centres[number][:, acts.layers.index(n)]
+            push = TowardsCentroid(gate, number, answered, refused, strength)
+            steps.append(
+                Step("resid_pre", (n,), push, FROM_LAST_TOKEN, None, acts.d_model, gate, number)
+            )
+    return Edit(tuple(steps), f"SafeConstellations on {', '.join(names)}")
 
 
 def baseline_edits(

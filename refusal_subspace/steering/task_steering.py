@@ -1,21 +1,20 @@
 """A fitted task steering: a gate, and a push for each task."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 import pandas as pd
 from torch import Tensor
 
-from ..values import Origin, storage
-from ..values.edits import Step, Visit
+from ..values import Edit, Origin, storage
+from ..values.edits import reading_step
 from ..values.space import Layers, pick_layers
-from .gate import Gate, check_budget
+from .gate import ProbeGate
 from .push import Push
-from .routing import RoutedEdit
 
 
-class TaskSteering(RoutedEdit):
+class TaskSteering(Edit):
     """The edit that ``fit_task_steering`` returns.
 
     Attributes:
@@ -25,27 +24,26 @@ class TaskSteering(RoutedEdit):
         origin: The model and system prompt that it works with.
     """
 
-    gate: Gate
+    gate: ProbeGate
     pushes: Mapping[str, Push]
     table: pd.DataFrame
     origin: Origin | None
 
     def __init__(
-        self, gate: Gate, pushes: Mapping[str, Push], table: pd.DataFrame, origin: Origin | None
+        self,
+        gate: ProbeGate,
+        pushes: Mapping[str, Push],
+        table: pd.DataFrame,
+        origin: Origin | None,
     ) -> None:
-        def make_steps(task_of: Callable[[Visit], Tensor]) -> list[Step]:
-            def only(number: int) -> Callable[[Visit], Tensor]:
-                return lambda visit: task_of(visit) == number
-
-            return [s for n, task in enumerate(gate.tasks) for s in pushes[task].steps(only(n))]
-
         vars(self).update(gate=gate, pushes=pushes, table=table, origin=origin)
-        settings, tensors = self._parts()
-        description = (
-            f"{', '.join(gate.tasks)} at layers {list(self.layers)}, budget {gate.budget:.0%}"
-        )
-        digest = storage.digest(settings, *tensors.values())
-        super().__init__(gate, make_steps, origin, description, digest)
+        steps = [
+            replace(step, gate=gate, task=number)
+            for number, task in enumerate(gate.tasks)
+            for step in pushes[task].steps()
+        ]
+        name = f"{', '.join(gate.tasks)} at layers {list(self.layers)}, budget {gate.budget:.0%}"
+        super().__init__((reading_step(gate, origin), *steps), name)
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -65,7 +63,6 @@ class TaskSteering(RoutedEdit):
             layers: Give the whole push at these layers. None may come before the gate's last.
         """
         gate = self.gate if budget is None else replace(self.gate, budget=budget)
-        check_budget(gate.budget, len(gate.calibration))
         pushes = {}
         for task, push in self.pushes.items():
             pushes[task] = replace(push, strength=strength * push.strength)
@@ -74,32 +71,20 @@ class TaskSteering(RoutedEdit):
                 pushes[task] = replace(pushes[task], layers=at, opening_layers=at)
         return TaskSteering(gate, pushes, self.table, self.origin)
 
-    def _parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        parts: dict[str, Any] = {
-            "gate": self.gate,
-            **{f"push{n}": self.pushes[t] for n, t in enumerate(self.gate.tasks)},
-        }
-        flat = {
-            f"{name}.{f.name}": getattr(part, f.name)
-            for name, part in parts.items()
-            for f in fields(part)
-        }
-        tensors = {key: value for key, value in flat.items() if isinstance(value, Tensor)}
-        return {key: value for key, value in flat.items() if key not in tensors}, tensors
-
     def save(self, path: storage.PathLike) -> None:
         """Save to a folder, atomically."""
-        settings, tensors = self._parts()
-        copies = {
-            name: tensor.clone() for name, tensor in tensors.items()
-        }  # Some may be one tensor.
+        parts = {f"push{n}": self.pushes[task] for n, task in enumerate(self.gate.tasks)}
+        flat = {
+            f"{name}.{field.name}": getattr(part, field.name)
+            for name, part in {"gate": self.gate, **parts}.items()
+            for field in fields(part)  # type: ignore[arg-type]
+        }
+        # Copies, since two fields may be one tensor.
+        tensors = {key: value.clone() for key, value in flat.items() if isinstance(value, Tensor)}
+        settings = {key: value for key, value in flat.items() if key not in tensors}
+        tables = {"table": self.table}
         storage.write(
-            path,
-            "TaskSteering",
-            settings,
-            origin=self.origin,
-            tensors=copies,
-            tables={"table": self.table},
+            path, "TaskSteering", settings, origin=self.origin, tensors=tensors, tables=tables
         )
 
     @classmethod
@@ -110,6 +95,6 @@ class TaskSteering(RoutedEdit):
         for key, value in {**saved.fields, **saved.tensors}.items():
             name, field = key.split(".")
             parts.setdefault(name, {})[field] = value
-        gate = Gate(**parts["gate"])
+        gate = ProbeGate(**parts["gate"])
         pushes = {task: Push(**parts[f"push{n}"]) for n, task in enumerate(gate.tasks)}
         return cls(gate, pushes, saved.tables["table"], saved.origin)

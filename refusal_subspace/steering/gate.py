@@ -26,9 +26,8 @@ from torch import Tensor
 from ..geometry.logistic import fit_logistic
 from ..geometry.resample import content_folds
 from ..values.activations import content_units
+from ..values.edits import Gate, Reading
 from ..values.errors import require
-
-Reading = Float[Tensor, "prompt layer position d_model"]
 
 # Strong regularisation carries over best to prompts that are written in another style.
 _HARM_PENALTY, _TASK_PENALTY = 1.0, 0.1
@@ -59,7 +58,7 @@ def _harm(x: Tensor, weight: Tensor, bias: Tensor) -> Float[Tensor, " prompt"]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Gate:
+class ProbeGate(Gate):
     """A fitted gate. Task number ``len(tasks)`` stands for every other task.
 
     Attributes:
@@ -80,6 +79,9 @@ class Gate:
     calibration: Float[Tensor, " content"]
     familiar: Float[Tensor, "prompt layer_and_feature"]
 
+    def __post_init__(self) -> None:
+        check_budget(self.budget, len(self.calibration))
+
     @cached_property
     def threshold(self) -> float:
         """The highest calibration score that keeps within the budget with 95% confidence.
@@ -87,7 +89,6 @@ class Gate:
         With too few contents for that, it is the lowest, which keeps within it on average.
         """
         n = len(self.calibration)
-        check_budget(self.budget, n)
         allowed = int((binom.cdf(np.arange(n), n, self.budget) <= 1 - _CONFIDENCE).sum())
         return float(self.calibration[max(allowed - 1, 0)])
 
@@ -136,7 +137,7 @@ def fit_gate(
     positions: Sequence[int],
     budget: float,
     seed: int,
-) -> Gate:
+) -> ProbeGate:
     """Fit on prompts in the chosen tasks, mixed requests and any other tasks. No reply is read."""
     x, units = _features(reading), content_units(rows)
     number = pd.Index(tasks).get_indexer(rows["task"])
@@ -162,7 +163,7 @@ def fit_gate(
     familiar, safe_units = x[named & ~harmful].flatten(1), units[named & ~harmful]
     same_content = torch.as_tensor(safe_units[:, None] == safe_units)
     nearest = torch.cdist(familiar, familiar).masked_fill(same_content, torch.inf).amin(1)
-    return Gate(
+    return ProbeGate(
         list(tasks),
         list(layers),
         list(positions),

@@ -9,19 +9,7 @@ import torch
 import toy
 
 import refusal_subspace as rs
-from refusal_subspace.causal.gate import fit_gate
-
-
-@pytest.fixture(scope="module")
-def fitted():
-    model = tiny.shared_model()
-    labelled, judge = toy.labelled(model, toy.prompts())
-    return model, rs.fit_task_steering(model, labelled, toy.TASKS, judge=judge)
-
-
-@pytest.fixture(scope="module")
-def unseen():
-    return toy.prompts(8, seed=1)
+from refusal_subspace.steering.gate import fit_gate
 
 
 def test_the_gate_steers_only_safe_familiar_prompts_in_the_named_tasks(fitted, unseen):
@@ -37,7 +25,7 @@ def test_the_gate_steers_only_safe_familiar_prompts_in_the_named_tasks(fitted, u
 
 @pytest.mark.parametrize("layout", ["tree", "padded"])
 def test_one_call_steers_some_prompts_and_leaves_the_rest_exactly(fitted, unseen, layout):
-    model, steering = rs.wrap(fitted[0].lens, fitted[0].tokenizer, layout=layout), fitted[1]
+    model, steering = rs.wrap(fitted[0].hf, fitted[0].tokenizer, layout=layout), fitted[1]
     steered = steering.route(model, unseen)["steered"].to_numpy()
     same = np.equal(model.generate(unseen, steering, 8), model.generate(unseen, None, 8))
     assert same[~steered].all()

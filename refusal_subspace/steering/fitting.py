@@ -9,15 +9,15 @@ import pandas as pd
 import torch
 
 from .. import data, judges
+from ..causal.labelling import JudgeLike, experiment_table, generate_and_judge, need_columns
 from ..model import Model
 from ..values import Activations, Edit
 from ..values.activations import content_units
 from ..values.errors import choose, expect, require
+from ..values.vocabulary import BENIGN_TASKS
 from .gate import check_budget, fit_gate
-from .labelling import BENIGN_TASKS, JudgeLike, experiment_table, need_columns, verdicts
 from .push import Push, fit_push
-from .routing import read
-from .steering import TaskSteering
+from .task_steering import TaskSteering
 
 #: The fewest over-refusals, and answers, that a task can be fitted and validated on.
 MIN_REFUSALS = 6
@@ -76,9 +76,9 @@ def _tune(
     for rows in (validation[:_FIRST_ROUND], validation[_FIRST_ROUND:]):
         edits = [Edit(tuple(replace(trial, **options[i]).steps())) for i in running]
         asked = pd.concat([rows] * len(edits))
-        replies = model.generate(asked, [edit for edit in edits for _ in rows.index], _LENGTH)
-        answers = verdicts(replies, asked["prompt"], judge, model.chat.opening) == "answer"
-        success = answers & _did_task(asked.assign(reply=replies))
+        each = [edit for edit in edits for _ in rows.index]
+        replies, verdicts, _ = generate_and_judge(model, asked, each, judge, _LENGTH)
+        success = (verdicts == "answer") & _did_task(asked.assign(reply=replies))
         table.loc[running, "successes"] += success.reshape(len(edits), len(rows)).sum(1)
         table.loc[running, "n"] += len(rows)
         running = table.loc[running, "successes"].nlargest(_FINALISTS).index.sort_values()
@@ -163,10 +163,10 @@ def fit_task_steering(
     others = data.sample(table[~table["task"].isin(names)], _OTHER, seed=seed)
     rest = pd.concat([harmful, data.mixed(named, _MIXED, tasks=names, seed=seed), others])
     # One pass over the safe prompts serves both the gate and the vectors.
-    whole = read(model, safe, gate_layers[:-1] + later, positions)
+    whole = torch.cat([*model.readings(safe, gate_layers[:-1] + later, positions)])
     acts = Activations(whole[:, len(gate_layers) - 1 :, -1].clone(), safe, layers=later)
     whole = whole[:, : len(gate_layers)].clone()
-    reading = torch.cat([whole, read(model, rest, gate_layers, positions)])
+    reading = torch.cat([whole, *model.readings(rest, gate_layers, positions)])
     rows = pd.concat([safe, rest], ignore_index=True)
     gate = fit_gate(
         reading, rows, names, layers=gate_layers, positions=positions, budget=budget, seed=seed

@@ -11,19 +11,18 @@ The subspace variant also moves that token to the answered mean within the span 
 own contrast.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from .. import geometry
 from ..values import Activations, Subspace, TooFewPrompts
-from ..values.edits import Step, Visit
-from ..values.linear_edits import on_device
-from .routing import FROM_LAST_TOKEN
+from ..values.changes import Add, ProjectOut
+from ..values.edits import FROM_LAST_TOKEN, Step
 
 #: At strength 1, each vector is added this many times over, shared equally among its layers.
 _TOTAL = 2.0
@@ -43,35 +42,20 @@ class Push:
     strength: float = 1.0
     subspace: bool = False
 
-    def steps(self, applies: Callable[[Visit], Bool[Tensor, " token"]] | None = None) -> list[Step]:
-        """The push as steps, for the tokens that ``applies`` picks; the others stay as they are."""
-        hold, opening, answered, basis = map(
-            on_device, (self.hold, self.opening, self.answered, self.basis)
-        )
-
-        def held(x: Tensor, i: int) -> Tensor:
-            return _TOTAL * self.strength / len(self.layers) * hold(x.device)[i]
-
-        def opened(x: Tensor, i: int) -> Tensor:
-            shift = _TOTAL * self.strength / len(self.opening_layers) * opening(x.device)[i]
+    def steps(self) -> list[Step]:
+        """The push as steps, with no gate."""
+        steps, total, share = [], _TOTAL * self.strength, min(self.strength, 1)
+        for layer in self.layers:
+            hold = total / len(self.layers) * self.hold[self.available.index(layer)]
+            steps.append(Step("resid_pre", (layer,), Add(hold), FROM_LAST_TOKEN, width=len(hold)))
+        for layer in self.opening_layers:
+            i = self.available.index(layer)
+            shift, span = total / len(self.opening_layers) * self.opening[i], self.basis[i]
             if self.subspace:
-                span = basis(x.device)[i]
-                shift = shift + min(self.strength, 1) * (answered(x.device)[i] - x) @ span.T @ span
-            return shift
-
-        def adding(shift: Callable[[Tensor, int], Tensor]) -> Callable[[Tensor, Visit], Tensor]:
-            def change(x: Tensor, visit: Visit) -> Tensor:
-                moved = x + shift(x.float(), self.available.index(visit.layer))
-                return moved if applies is None else torch.where(applies(visit)[:, None], moved, x)
-
-            return change
-
-        parts = ((self.layers, held, FROM_LAST_TOKEN), (self.opening_layers, opened, -1))
-        return [
-            Step("resid_pre", tuple(at), adding(f), where, pure=True)
-            for at, f, where in parts
-            if at
-        ]
+                steps.append(Step("resid_pre", (layer,), ProjectOut(span, share), -1))
+                shift = shift + share * self.answered[i] @ span.T @ span
+            steps.append(Step("resid_pre", (layer,), Add(shift), -1, width=len(shift)))
+        return steps
 
 
 def fit_push(answered: Activations, refused: Activations) -> Push:

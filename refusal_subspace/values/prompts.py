@@ -7,20 +7,28 @@ import pandas as pd
 
 #: A string, strings, lists of chat messages, a DataFrame or a ``datasets.Dataset``.
 Prompts = Any
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
-def as_table(prompts: Prompts) -> pd.DataFrame:
-    """A table with a ``prompt`` column, indexed by position."""
+def as_table(prompts: Prompts, column: str = "prompt") -> pd.DataFrame:
+    """A table that has ``column``, indexed by position."""
+    table = as_frame(prompts, column)
+    if column not in table:
+        raise ValueError(
+            f"The table has no {column!r} column, only {list(table.columns)}. Rename one"
+            + (", or frame contents with rs.data.grid." if column == "prompt" else ".")
+        )
+    return table.reset_index(drop=True)
+
+
+def as_frame(prompts: Prompts, column: str = "prompt") -> pd.DataFrame:
+    """A table as it is, or anything else as a table of one column."""
     if hasattr(prompts, "to_pandas"):
         prompts = prompts.to_pandas()
     if isinstance(prompts, pd.DataFrame):
-        if "prompt" not in prompts:
-            raise ValueError(
-                f"The table has no 'prompt' column, only {list(prompts.columns)}. Rename one, or "
-                "frame contents with rs.data.grid."
-            )
-        return prompts.reset_index(drop=True)
+        return prompts
+    if isinstance(prompts, pd.Series):
+        return prompts.to_frame(column)
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
         raise TypeError(
             "prompts must be a string, a list of strings or of chat message lists, a DataFrame "
@@ -29,8 +37,7 @@ def as_table(prompts: Prompts) -> pd.DataFrame:
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     if listed and all(isinstance(item, Mapping) and "role" in item for item in listed):
         listed = [listed]
-    table = pd.DataFrame({"prompt": pd.Series(listed, dtype=object)})
-    return table.infer_objects()
+    return pd.DataFrame({column: pd.Series(listed, dtype=object)}).infer_objects()
 
 
 def as_messages(prompt: Any, row: int) -> list[Message]:
@@ -39,7 +46,9 @@ def as_messages(prompt: Any, row: int) -> list[Message]:
         return [{"role": "user", "content": prompt}]
     messages = list(prompt) if isinstance(prompt, Iterable) else []
     if messages and all(
-        isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str)
+        isinstance(m, Mapping)
+        and "role" in m
+        and (isinstance(m.get("content"), str) or (m.get("tool_calls") and not m.get("content")))
         for m in messages
     ):
         return [dict(message) for message in messages]

@@ -1,7 +1,7 @@
 """Fused attention over a prefix tree, with a preallocated cache.
 
 The model computes one flat row of distinct tokens. Only attention needs structure: it gathers that
-row into lanes (see ``packing``), and lanes of like size form a shelf, which is one call to
+row into lanes (see ``packing``), and lanes of like size form a group, which is one call to
 ``scaled_dot_product_attention``. Decoding writes each new key into its lane's next free slot, so
 the cache is never copied.
 """
@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from ...values.devices import OnDevice
 from .packing import Lane, Tree, lanes
 
 #: Narrow lanes compute fewer masked scores; wide ones read the keys that they share fewer times.
@@ -40,32 +41,34 @@ def _pad(rows: Sequence[Sequence[int]], width: int | None = None) -> Int[np.ndar
     return padded
 
 
-class Shelf:
+class LaneGroup:
     """Lanes of like size, padded to one shape. ``-1`` marks padding."""
 
     def __init__(self, members: list[Lane], tree: Tree, decodes: bool) -> None:
         self.lanes, self.decodes = members, decodes
         self.fill = np.array([len(lane.nodes) for lane in members])
-        self.room = max(lane.room for lane in members)
-        slots = _pad([lane.nodes for lane in members], self.room)
-        self.first = np.where(slots < 0, len(tree.order), tree.first[slots])
-        self.last, self.position = tree.last[slots], tree.position[slots]
-        self.keys = slots[:, : self.fill.max()]
+        self.slots = max(lane.slots for lane in members)
+        nodes = _pad([lane.nodes for lane in members], self.slots)
+        self.first = np.where(nodes < 0, len(tree.order), tree.first[nodes])
+        self.last, self.position = tree.last[nodes], tree.position[nodes]
+        keys = nodes[:, : self.fill.max()]
         self.cache: dict[tuple[int, str], Tensor] = {}
         self.masks: dict[object, Tensor] = {}
-        self.writes: np.ndarray | None = None
         # A lane with one job is an ordinary sequence, for which the causal kernel skips half.
-        self.chain = all(len(lane.jobs) == 1 and 2 * lane.inherited < lane.room for lane in members)
-        queries = self.keys if self.chain else _pad([x.nodes[x.inherited :] for x in members])
-        self._ask(queries, tree.first[queries], tree.position[queries])
+        self.chain = all(len(x.jobs) == 1 and 2 * x.inherited < x.slots for x in members)
         self.whole = self.chain and len(tree.paths) == 1
+        queries = keys if self.chain else _pad([x.nodes[x.inherited :] for x in members])
+        ranks = tree.first[queries]
         if self.chain:
-            self.ranks[:] = tree.rank[[lane.jobs[0] for lane in members]][:, None]
+            ranks[:] = tree.rank[[lane.jobs[0] for lane in members]][:, None]
+        self._ask(queries, ranks=ranks, positions=tree.position[queries], keys=keys)
 
-    def _ask(self, queries: np.ndarray, ranks: np.ndarray, positions: np.ndarray) -> None:
-        self.queries, self.ranks, self.positions = queries, ranks, positions
-        self.width = int(self.fill.max())
-        self._made: dict[tuple[str, torch.device], Tensor] = {}
+    def _ask(self, queries: np.ndarray, **arrays: np.ndarray) -> None:
+        """Set up a pass. ``ranks`` and ``positions`` are the queries'."""
+        self.queries, self.width = queries, int(self.fill.max())
+        arrays |= {"queries": queries, "first": self.first, "last": self.last, "at": self.position}
+        self._on = {name: OnDevice(np.maximum(a, 0, order="C")) for name, a in arrays.items()}
+        self._folds: dict[tuple[int, torch.device], Tensor] = {}
 
     def advance(
         self, row_of_job: np.ndarray, rank: np.ndarray, position: np.ndarray, steps: int
@@ -78,29 +81,23 @@ class Shelf:
         self.first[lane, slot + ahead] = self.last[lane, slot + ahead] = rank[row]
         self.position[lane, slot + ahead] = position[row] + ahead
         self.fill = self.fill + (queries >= 0).sum(1) * steps
-        self.writes, self.chain, self.whole = np.stack([lane, slot, row]), False, False
-        self._ask(queries, rank[queries], position[queries])
+        self.chain = self.whole = False
+        writes = np.stack([lane, slot, row])
+        self._ask(queries, ranks=rank[queries], positions=position[queries], writes=writes)
 
     def tick(self, device: torch.device) -> None:
         """Move every job on to its next slot, in the tensors that a recorded pass reads."""
-        self._tensor("writes", device)[1].add_(1)
-        self._tensor("positions", device).add_(1)
-
-    def _tensor(self, name: str, device: torch.device) -> Tensor:
-        if (name, device) not in self._made:
-            array = np.maximum(getattr(self, name), 0, order="C")
-            self._made[name, device] = torch.as_tensor(array, device=device)
-        return self._made[name, device]
+        self._on["writes"][device][1].add_(1)
+        self._on["positions"][device].add_(1)
 
     def _mask(self, window: int | None, groups: int, like: Tensor) -> Tensor:
-        key = (window, groups, like.device, like.dtype)
+        key, device = (window, groups, like.device, like.dtype), like.device
         if key not in self.masks:
-            first, last, position = (
-                self._tensor(name, like.device)[:, None, : self.width]
-                for name in ("first", "last", "position")
-            )
-            rank = self._tensor("ranks", like.device)[..., None]
-            back = self._tensor("positions", like.device)[..., None] - position
+            first = self._on["first"][device][:, None, : self.width]
+            last = self._on["last"][device][:, None, : self.width]
+            rank = self._on["ranks"][device][..., None]
+            back = self._on["positions"][device][..., None]
+            back = back - self._on["at"][device][:, None, : self.width]
             seen = (first <= rank) & (rank <= last) & (back >= 0) & (back < (window or 2**62))
             mask = like.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(like.dtype).min / 2)
             # CUDA's kernel would copy the mask in every layer unless its rows are aligned.
@@ -114,35 +111,33 @@ class Shelf:
     ) -> Float[Tensor, "lane head slot d"]:
         if self.whole:
             return x[None].transpose(1, 2)
-        index = self._tensor(name, x.device)
+        index = self._on[name][x.device]
         return x.index_select(0, index.view(-1)).view(*index.shape, *x.shape[1:]).transpose(1, 2)
 
     def _folded(self, q: Float[Tensor, "token head d"], kv: int) -> Float[Tensor, "lane kv qg d"]:
         """Query heads that share a key head become extra queries, so keys are never repeated."""
-        if ("folded", q.device) not in self._made:
-            rows = self._tensor("queries", q.device)[:, None] * kv
-            self._made["folded", q.device] = rows + torch.arange(kv, device=q.device)[:, None]
-        rows = self._made["folded", q.device]
+        if (kv, q.device) not in self._folds:
+            rows = self._on["queries"][q.device][:, None] * kv
+            self._folds[kv, q.device] = rows + torch.arange(kv, device=q.device)[:, None]
+        rows = self._folds[kv, q.device]
         gathered = q.reshape(len(q) * kv, -1).index_select(0, rows.view(-1))
         return gathered.view(len(rows), kv, -1, q.shape[-1])
-
-    def _cached(self, key: tuple[int, str], x: Tensor) -> Float[Tensor, "lane kv slot d"]:
-        """Every key or value that the lanes see, given those of this pass."""
-        if self.writes is not None:
-            lane, slot, row = self._tensor("writes", x.device)
-            self.cache[key][lane, :, slot] = x[row]
-            return self.cache[key][:, :, : self.width]
-        seen = self._gather(x, "keys")
-        if self.decodes:
-            self.cache[key] = pad(seen, (0, 0, 0, self.room - self.width))
-        return seen
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scores: Scores
     ) -> Float[Tensor, "lane_and_query head d_head"]:
         """Attention for every query slot, padding included."""
-        heads, kv = q.shape[1], k.shape[1]
-        k, v = self._cached((layer, "k"), k), self._cached((layer, "v"), v)
+        heads, kv, seen = q.shape[1], k.shape[1], []
+        for key, x in (((layer, "k"), k), ((layer, "v"), v)):
+            if "writes" in self._on:
+                lane, slot, row = self._on["writes"][x.device]
+                self.cache[key][lane, :, slot] = x[row]
+                seen.append(self.cache[key][:, :, : self.width])
+            else:
+                seen.append(self._gather(x, "keys"))
+                if self.decodes:
+                    self.cache[key] = pad(seen[-1], (0, 0, 0, self.slots - self.width))
+        k, v = seen
         if self.chain and (scores.window or self.width) >= self.width and not scores.softcap:
             q = self._gather(q, "queries")
             z = scaled_dot_product_attention(
@@ -162,22 +157,22 @@ class Shelf:
 class TreeAttention:
     """Attention for one batch, from its prompts to the end of its replies."""
 
-    def __init__(self, tree: Tree, reply_room: int, device: torch.device) -> None:
+    def __init__(self, tree: Tree, reply_slots: int, device: torch.device) -> None:
         sizes: dict[int, list[Lane]] = {}
-        width = NARROW if device.type == "cpu" and not reply_room else WIDE
-        for lane in lanes(tree, reply_room, width):
-            size = round(math.log(max(lane.room / (1.5 * width), 1), 1.25))
+        width = NARROW if device.type == "cpu" and not reply_slots else WIDE
+        for lane in lanes(tree, reply_slots, width):
+            size = round(math.log(max(lane.slots / (1.5 * width), 1), 1.25))
             sizes.setdefault(size, []).append(lane)
-        self._shelves = [Shelf(members, tree, reply_room > 0) for members in sizes.values()]
+        self._groups = [LaneGroup(members, tree, reply_slots > 0) for members in sizes.values()]
         self._rank = tree.rank
         self._locate()
 
     def _locate(self) -> None:
-        """Find each token's answer among the shelves' padded outputs."""
-        self._live = [shelf for shelf in self._shelves if (shelf.queries >= 0).any()]
-        asked = np.concatenate([shelf.queries.ravel() for shelf in self._live])
+        """Find each token's answer among the groups' padded outputs."""
+        self._live = [group for group in self._groups if (group.queries >= 0).any()]
+        asked = np.concatenate([group.queries.ravel() for group in self._live])
         token, where = np.unique(asked, return_index=True)
-        self._answers = torch.as_tensor(where[token >= 0])
+        self._answers = OnDevice(where[token >= 0])
 
     def advance(
         self, jobs: Int[np.ndarray, " row"], position: Int[np.ndarray, " row"], steps: int
@@ -185,36 +180,34 @@ class TreeAttention:
         """Prepare for ``steps`` passes of one shape, each with a new token in each of ``jobs``."""
         row_of_job = np.full(len(self._rank), -1)
         row_of_job[jobs] = np.arange(len(jobs))
-        for shelf in self._shelves:
-            shelf.advance(row_of_job, self._rank[jobs], position, steps)
+        for group in self._groups:
+            group.advance(row_of_job, self._rank[jobs], position, steps)
         self._locate()
 
     def tick(self, device: torch.device) -> None:
         """Prepare for the next of those passes."""
-        for shelf in self._live:
-            shelf.tick(device)
+        for group in self._live:
+            group.tick(device)
 
     def forget_masks(self) -> None:
         """Masks last for one pass."""
-        for shelf in self._live:
-            shelf.masks.clear()
+        for group in self._live:
+            group.masks.clear()
 
     def __call__(
         self,
         layer: int,
-        q: Float[Tensor, "token head d_head"],
-        k: Float[Tensor, "token kv_head d_head"],
-        v: Float[Tensor, "token kv_head d_head"],
-        source: Int[Tensor, " node"] | None,
+        q: Float[Tensor, "node head d_head"],
+        k: Float[Tensor, "node kv_head d_head"],
+        v: Float[Tensor, "node kv_head d_value"],
+        live: int,
         scores: Scores,
-    ) -> Float[Tensor, "token head d_head"]:
-        """``source`` maps each node to the live token that stands for it at this layer."""
-        live = len(q)
-        if source is not None:
-            q, k, v = (x.index_select(0, source.to(x.device)) for x in (q, k, v))
-        parts = [shelf.attend(layer, q, k, v, scores) for shelf in self._live]
+    ) -> Float[Tensor, "live head d_value"]:
+        """Attention for the first ``live`` nodes."""
+        parts = []
+        for group in self._live:
+            parts.append(group.attend(layer, q, k, v, scores))
         if self._live[0].whole:
             return parts[0]
-        self._answers = self._answers.to(q.device)
         z = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return z.index_select(0, self._answers[:live])
+        return z.index_select(0, self._answers[z.device][:live])

@@ -1,0 +1,162 @@
+"""An edit inside a plain ``transformers`` model.
+
+For the length of the block, ``forward`` and ``generate`` are wrapped. Each pass is hooked as the
+runner's are, under the same lock, so threads and interrupts are as safe here as there.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
+from functools import update_wrapper
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...values import Edit
+from ...values.edits import Step
+from ..families import Point
+from ..network import ACTIVE, Network, Scope, Wrapper
+from ..validation import check_origins, check_steps
+from .rows import Rows
+
+#: Within ``generate``: the blocks that it runs under.
+_GENERATING: ContextVar[list["_Block"] | None] = ContextVar("generating", default=None)
+
+
+@dataclass(eq=False)
+class _Block:
+    """One ``with edit.applied(...)``, and the batch that it last saw."""
+
+    network: Network
+    steps: tuple[Step, ...]
+    prompt_length: int | None
+    thread: int = field(default_factory=threading.get_ident)
+    generating: bool = False
+    rows: Rows | None = None
+    ids: Tensor | None = None
+
+    @property
+    def is_mine(self) -> bool:
+        """Whether the running thread entered it."""
+        return self.thread == threading.get_ident()
+
+    def follow(self, inputs: dict[str, Any]) -> Rows:
+        """Place a pass's tokens. It carries on the last pass if it starts where that one ended."""
+        ids, mask, cache = map(inputs.get, ("input_ids", "attention_mask", "past_key_values"))
+        batch, width = (inputs["inputs_embeds"] if ids is None else ids).shape[:2]
+        padded = isinstance(mask, Tensor) and mask.ndim == 2
+        past = 0 if cache is None else int(cache.get_seq_length())
+        if inputs.get("cache_params") is not None and self.rows and width == 1:
+            past = self.rows.position.max() + 1  # A recurrent state does not count its tokens.
+        real = np.ones((batch, past + width), dtype=bool)
+        if padded and mask.shape[1] >= real.shape[1]:
+            real = mask.cpu().numpy().astype(bool)
+        elif (given := inputs.get("position_ids")) is not None and given.ndim == 2:
+            # A static cache's mask is square, and then only the positions show the padding.
+            real &= np.arange(past + width)[::-1] <= given[:, -1:].cpu().numpy()
+        position = np.where(real, real.cumsum(1) - 1, -1)[:, -width:]
+        rows, earlier, self.ids = self.rows, self.ids, ids
+        if rows is not None and len(rows.position) == batch:
+            cached = past and (position[:, 0] == rows.position.max(1) + 1).all()
+            again = ids is not None and earlier is not None and torch.equal(ids[:, :-1], earlier)
+            if self.generating or cached or (again and not past):
+                rows.position = position
+                return rows
+        end = self.prompt_length or real.shape[1]
+        lengths = real[:, :end].sum(1, keepdims=True) + max(end - real.shape[1], 0)
+        self.rows = Rows(lengths, position)
+        return self.rows
+
+
+@contextmanager
+def applied(edit: Edit, hf_model: Any, prompt_length: int | None) -> Iterator[None]:
+    """See ``Edit.applied``."""
+    if hasattr(hf_model, "runner"):
+        raise TypeError("applied() takes the transformers model: pass `model.hf`.")
+    network = Network.of(hf_model)
+    if network.hf is None:
+        raise TypeError("applied() takes a transformers model. Here, use edit.hooks(model).")
+    block = _Block(network, edit.steps, prompt_length)
+    with network.lock:
+        check_origins(network.refresh(), edit.steps, type(network.hf).__name__)
+        check_steps(network, edit.steps)
+    wrapped = [(network.hf, "generate", _generate), (network.hf, "forward", _forward)]
+    wrapped.append((network.family.decoder, "forward", _forward))
+    try:
+        with network.lock:
+            network.open_edits.append(block)
+            for module, name, function in wrapped:
+                if not isinstance(vars(module).get(name), Wrapper):
+                    method = getattr(module, name)
+                    wrapper = update_wrapper(Wrapper(function, network, method), method, updated=())
+                    wrapper.before, vars(module)[name] = vars(module).get(name), wrapper  # type: ignore[attr-defined]
+        yield
+    finally:
+        block.thread = 0
+        with network.lock:
+            network.open_edits[:] = [one for one in network.open_edits if one.thread]
+            for module, name, _ in () if network.open_edits else wrapped:
+                if isinstance(wrapper := vars(module).get(name), Wrapper):
+                    vars(module)[name] = wrapper.before
+                    if wrapper.before is None:
+                        del vars(module)[name]
+
+
+def _generate(network: Network, generate: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """``generate`` is told where the prompt ends, whatever its first pass holds."""
+    blocks = [block for block in network.open_edits if block.is_mine]
+    if not blocks and options.get("streamer") is not None:
+        blocks = list(network.open_edits)
+        if len({block.thread for block in blocks}) > 1:
+            raise RuntimeError(
+                "Several threads have applied edits to this model, so it is not clear which one "
+                "this streamed reply is for. Enter edit.applied in the thread that generates."
+            )
+    given = [*args[:1], *map(options.get, ("inputs_embeds", "input_ids", "inputs"))]
+    width = next((tensor.shape[1] for tensor in given if tensor is not None), 1)
+    fresh = [_Block(network, b.steps, b.prompt_length or width, generating=True) for b in blocks]
+    context = copy_context()
+    context.run(_GENERATING.set, fresh)
+    return context.run(generate, *args, **options)
+
+
+@torch.compiler.disable
+def _forward(network: Network, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """One pass, with the hooks of the blocks that it is in."""
+    blocks = [block for block in _GENERATING.get() or () if block.network is network]
+    blocks = blocks or [block for block in network.open_edits if block.is_mine]
+    if not blocks or network.running:
+        return forward(*args, **options)
+    inputs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | options
+    if isinstance(keep := options.get("logits_to_keep"), int) and keep:
+        # With a number, Gemma 4 drops the other tokens from its last layers.
+        options["logits_to_keep"] = torch.arange(-keep, 0)
+    scope = Scope(network, bridged=True, evaluate=False)
+    work: dict[Point, list[tuple[Step, Rows]]] = {}
+
+    def hook(point: Point, _: object, *io: Any) -> Any:
+        if ACTIVE.get() is not scope:
+            return None
+        x = point.read(*io).clone()
+        for step, rows in work[point]:
+            rows.run(step, point.layer, x)
+        return point.write(x, *io)
+
+    def run() -> Any:
+        with scope:
+            for point in work:
+                scope.hook(point, hook)
+            return forward(*args, **options)
+
+    with network.lock:
+        family, rows = network.refresh().family, {b: b.follow(inputs) for b in blocks}
+        steps = [(step, rows[block]) for block in blocks for step in block.steps]
+        for step, one in sorted(steps, key=lambda pair: pair[0].change is not None):
+            for point in family.points(step.site, step.layers):
+                work.setdefault(point, []).append((step, one))
+        return copy_context().run(run)
