@@ -7,6 +7,7 @@ harmless prompts (KL), and added at its own layer on harmless prompts (induce).
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,7 @@ def score_directions(
     refusal_tokens: RefusalTokens = None,
     max_new_tokens: int = 0,
     judge: JudgeLike = judges.judge,
+    spare_massive: bool = True,
 ) -> pd.DataFrame:
     """Bypass, induced refusal and KL for each layer of each direction.
 
@@ -94,8 +96,10 @@ def score_directions(
         max_new_tokens: With 0, rates go by the likeliest first token. Otherwise replies of this
             length are judged, and an invalid one counts for nothing.
         judge: Judges replies.
+        spare_massive: As in ``ablate``.
     """
     expect(model, Model, "model")
+    clear = partial(ablate, spare_massive=spare_massive)
     named = {directions.name: directions} if isinstance(directions, Direction) else directions
     bad, good = as_table(harmful), as_table(harmless)
     require(min(len(bad), len(good)), 1, "harmful and harmless prompt", "Scoring directions")
@@ -141,7 +145,7 @@ def score_directions(
         return [column.reshape(len(edits), -1) for column in columns]
 
     # Additions get large batches, in which they share the layers below their own.
-    both = zip(branches(trial[: -len(good)], ablate, 1), branches(good, steer, 4), strict=True)
+    both = zip(branches(trial[: -len(good)], clear, 1), branches(good, steer, 4), strict=True)
     odds, kl, refuses, answers = map(np.hstack, both)
     part, units = np.repeat([0, 1, 2], [len(bad), len(good), len(good)]), content_units(trial)
     rows = []

@@ -9,12 +9,13 @@ from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..values.devices import OnDevice
-from ..values.edits import Context, Decision, Gate, Step, in_order
+from ..values.edits import Context, Decision, Gate, Step
 from .families import Point
 from .gradients import differentiate_quantised
 from .jobs import EditTable, Job, Request, Result
@@ -86,11 +87,15 @@ class Batch:
         self._decisions: dict[Gate, Decision] = {}
         self._work: dict[Point, list[tuple[Step, slice | None, OnDevice]]] = {}
         points = cache(network.family.points)
+        # A gated push may size itself at a prompt's last token, so that goes before any reply's.
+        last = [job.edits[job.prompt_length - 1 :][:1] for job in jobs]
+        used = pd.unique(np.concatenate([*last, *(job.edits for job in jobs)])).tolist()
         self._steps = {
             number: [
-                (p, s) for s in in_order(edits.steps[number]) for p in points(s.site, s.layers)
+                (p, step) for step in edits.steps[number] for p in points(step.site, step.layers)
             ]
-            for number in np.unique(np.concatenate([job.edits for job in jobs])).tolist()
+            for number in used
+            if number
         }
         at, pairs = cache(request.read_at), list(zip(jobs, layout.paths, strict=True))
         rows = [path[at(job.prompt_length, len(path))] for job, path in pairs if reads]
@@ -156,13 +161,16 @@ class Batch:
     def _plan(self) -> None:
         """Work out which steps act at each point in the next pass, and on which tokens."""
         tokens, self._work = self._layout.tokens, {}
-        for number in np.unique(tokens.edit[tokens.edit > 0]).tolist():
+        present = set(np.unique(tokens.edit).tolist())
+        for number in [number for number in self._steps if number in present]:
             index = (tokens.edit == number).nonzero()[0]
             prompt, begin, end = tokens.job[index], int(index[0]), int(index[-1]) + 1
             where = OnDevice(np.stack([index, prompt, self._numbers[prompt]]))
             span = slice(begin, end) if end - begin == len(index) else None
             for point, step in self._steps[number]:
-                self._work.setdefault(point, []).append((step, span, where))
+                work = self._work.setdefault(point, [])
+                # Gates read before any step acts, on any token.
+                work.insert(len(work) if step.change else 0, (step, span, where))
 
     def _hook(self, point: Point, _: object, *io: Any) -> Any:
         work = self._work.get(point)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..values.changes import Call
-from ..values.edits import Step
+from ..values.edits import Positions, Step
 from ..values.space import WRITES
 from .batch import Batch, Layout, Unsupported
 from .families import Point
@@ -19,6 +19,8 @@ from .jobs import EditTable, Request, Result
 from .network import Network
 from .padded import PaddedLayout
 
+#: A coordinate is massive at this many times the median size.
+_MASSIVE = 500
 _A, _B = np.array([[3, 11, 7, 5, 13], [3, 11, 17, 2, 19]])
 
 
@@ -36,12 +38,14 @@ def _run(
     reads: Sequence[Point],
     *,
     tree: bool = False,
-    plain: bool = False,
+    bridged: bool = False,
+    positions: Positions = -1,
 ) -> Result:
-    edits, request = EditTable(), Request("resid_post", readout=lambda logits, _: logits.float())
+    edits = EditTable()
+    request = Request("resid_post", positions=positions, readout=lambda logits, _: logits.float())
     jobs = [edits.job(ids % network.d_vocab, len(ids), steps) for ids, steps in inputs]
     layout: Layout = PaddedLayout(network, jobs, 0)
-    layout.bridged &= not plain
+    layout.bridged &= bridged
     if tree:
         from .tree import TreeLayout
 
@@ -64,7 +68,10 @@ def tree(network: Network) -> str:
             sites = [s for s in ("resid_pre", WRITES, "z") if layer in network.family.having(s)]
             inputs.append((_B, tuple(Step(site, (layer,), change) for site in sites)))
         reads = network.family.points("resid_post", (n - 1,))
-        ours, theirs = _run(network, inputs, reads, tree=True), _run(network, inputs, reads)
+        ours, theirs = (
+            _run(network, inputs, reads, tree=True),
+            _run(network, inputs, reads, bridged=True),
+        )
     except Exception as error:  # Whatever an unknown architecture makes of the tree.
         if out_of_memory(error):
             raise
@@ -78,11 +85,23 @@ def pads(network: Network) -> bool:
     """Whether padding leaves a prompt's results alone. A recurrent layer may not heed the mask."""
     if len(network.family.having("z")) == len(network.family.layers):
         return True
-    if network.findings.pads is None and not network.customised:
+    if network.findings.pads is None and network.checkable:
         batches = ([_A[:2]], [_A[:2], _B])
         alone, beside = (_run(network, [(ids, ()) for ids in b], []).scores[0] for b in batches)
         network.findings.pads = not _differ(network, beside, alone)
     return bool(network.findings.pads)
+
+
+def massive(network: Network, opening: np.ndarray) -> tuple[int, ...]:
+    """The two largest coordinates of the stream over a prompt's first tokens, if they are massive.
+
+    Sparing more than two began to leave refusals in place.
+    """
+    reads = network.family.points("resid_pre", None)
+    size = _run(network, [(opening, ())], reads, positions=None).captured.float().abs()
+    times = size.amax(0) / size.transpose(0, 1).flatten(1).median(1, True).values.clamp(min=1e-9)
+    largest = times.amax(0).topk(2)
+    return tuple(sorted(largest.indices[largest.values >= _MASSIVE].tolist()))
 
 
 def _pair_up(x: Tensor) -> Tensor:
@@ -99,7 +118,7 @@ def ablation(network: Network) -> str:
     family = network.family
     steps = tuple(Step(site, None, Call(_pair_up)) for site in ("resid_pre", WRITES))
     reads = [*family.points("resid_post", None), *filter(None, [family.final])]
-    stream = _run(network, [(_A, steps)], reads, plain=True).captured[0].float()
+    stream = _run(network, [(_A, steps)], reads).captured[0].float()
     left = (stream - _pair_up(stream.clone())).norm(dim=-1) / stream.norm(dim=-1)
     for point, share in zip(reads, left, strict=True):
         if share > 1e-4:

@@ -1,6 +1,7 @@
 """The model that users hold: prompts in, replies, log-probabilities or activations out."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -17,7 +18,7 @@ from ..values.edits import Positions, Reading
 from ..values.errors import choose
 from ..values.prompts import Prompts, as_table
 from ..values.space import HOOK_SITES, SITES, WRITES, Layers, pick_layers
-from . import bridges, capturing
+from . import bridges, capturing, checks
 from .chat import Chat
 from .families import LENS_NAMES
 from .jobs import REPLY, Input, Request, Result
@@ -59,12 +60,13 @@ class Model:
     @property
     def lens(self) -> Any:
         """The TransformerLens model. The first use bridges ``hf``, which rewires it in place."""
-        with self._network.lock:
-            if self._network.lens is None:
-                if self._network.refresh().wires:
+        network = self._network
+        with network.lock if network.lens is None else nullcontext():
+            if network.lens is None:
+                if network.refresh().wires:
                     raise ValueError("This model already has a bridge: pass that to rs.wrap.")
-                self._network.lens = bridges.build(self.hf, self.tokenizer, self.name)
-            return self._network.lens
+                network.lens = bridges.build(self.hf, self.tokenizer, self.name)
+            return network.lens
 
     @property
     def n_layers(self) -> int:
@@ -104,8 +106,12 @@ class Model:
     @property
     def origin(self) -> Origin:
         """What results from this model remember of it."""
-        weights = self._network.identity.fingerprint(self._network)
-        return Origin(self.name, weights, self.revision, self.dtype, self.system, self.chat.text)
+        with (network := self._network).lock:
+            weights, found = network.identity.fingerprint(network), network.findings.massive
+            if weights not in found and network.checkable:
+                found[weights] = checks.massive(network, self.encode("Hello there")[0][:8])
+        settings = (self.revision, self.dtype, self.system, self.chat.text)
+        return Origin(self.name, weights, *settings, found.get(weights, ()))
 
     @property
     def state(self) -> str | None:

@@ -7,7 +7,7 @@ call needs of them (hooks, another attention function, evaluation mode) lasts fo
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -65,6 +65,8 @@ class Findings:
     tree: str | None = None
     pads: bool | None = None
     ablation: str | None = None
+    #: By fingerprint.
+    massive: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 class Network:
@@ -76,6 +78,7 @@ class Network:
         private: Whether nobody else can reach the modules, which then cannot change.
         lock: Held for the whole of a call.
         customised: How the user's code takes part in a pass, if it does.
+        checkable: Whether a pass that steps around any bridge is free of the user's code.
         watched: Whether a bridge's hook points are in use.
         copies: A digest of the weights that a bridge keeps for itself, if it keeps any.
     """
@@ -133,12 +136,12 @@ class Network:
                 self.scope.restore()
             self.modules, self.wires = bridges.walk(self.root)
             added = list(bridges.parts(self.wires, self.modules))
-            self.watched, self.customised = any(map(_hooked, added)), None
-            everywhere = nn.modules.module._global_forward_hooks
-            if self.watched or everywhere or any(map(_hooked, self.modules)):
-                self.customised = "it carries hooks"
-            elif any(_forward_replaced(m) for m in self.modules if "forward" in vars(m)):
-                self.customised = "a module's forward has been replaced"
+            self.watched = any(map(_hooked, added))
+            hooked = nn.modules.module._global_forward_hooks or any(map(_hooked, self.modules))
+            replaced = any(_forward_replaced(m) for m in self.modules if "forward" in vars(m))
+            self.checkable = not (hooked or replaced)
+            self.customised = "a module's forward has been replaced" if replaced else None
+            self.customised = "it carries hooks" if hooked or self.watched else self.customised
             self.copies = weights.copies(added, self.modules)
             structure = [self.copies, len(self.wires), getattr(self.config, "num_hidden_layers", 0)]
             structure += [*self.modules, *(kind.forward for kind in {*map(type, self.modules)})]
@@ -153,6 +156,8 @@ class Network:
 
     def expose(self) -> None:
         """Make the modules ordinary ones, before anybody else can reach them."""
+        if not self.private:
+            return
         with self.lock:
             for module in self.modules:
                 if isinstance(forward := vars(module).get("forward"), weights.Packed):
@@ -217,7 +222,10 @@ class Scope:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.restore()
+        try:
+            self.restore()
+        finally:
+            self.restore()  # In case an interrupt cut the first one short.
 
     def restore(self) -> None:
         """Undo every change. If this is interrupted, it can be called again."""

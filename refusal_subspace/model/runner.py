@@ -37,6 +37,9 @@ class Runner:
         self.network, self.layout = network, layout
         self.budget = self._full_budget = 32768 if network.device.type == "cuda" else 1536
         self._recorders: dict[torch.device, Any] = {}
+        # glibc hands back to the system every freed block larger than any that it has freed before,
+        # up to 32 MB. Freeing one now saves paging each layer's activations in afresh.
+        torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
     @property
     def why_padded(self) -> str | None:

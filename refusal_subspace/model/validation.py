@@ -15,7 +15,7 @@ def check_site(network: Network, site: str, layers: tuple[int, ...] | None) -> l
     if site in ("attn_out", "mlp_out", WRITES):
         with network.lock:
             # The user's own code may write to the stream on purpose, and would see the check.
-            if network.findings.ablation is None and not network.customised:
+            if network.findings.ablation is None and network.checkable:
                 network.findings.ablation = checks.ablation(network)
         if network.findings.ablation:
             raise ValueError(

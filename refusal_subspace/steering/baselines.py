@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -121,11 +122,12 @@ def baseline_edits(
     over = geometry.diff_in_means(
         framed.where(group="over_refusal"), framed.where(group="answered")
     )
+    as_published = partial(ablate, spare_massive=False)
     return {
-        "global ablation": ablate(harmful),
-        "over-refusal ablation": ablate(over[layer]),
+        "global ablation": as_published(harmful),
+        "over-refusal ablation": as_published(over[layer]),
         "SafeConstellations": safe_constellations(acts, tasks),
         "orthogonalised ablation": ablate_orthogonalised(over[layer], harmful),
         "affine concept editing": affine_edit(harmful, answered),
-        "random direction": ablate(geometry.random_direction(harmful, seed)),
+        "random direction": as_published(geometry.random_direction(harmful, seed)),
     }

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from jaxtyping import Float
 from torch import Tensor
 
 from .activations import Activations
@@ -34,8 +35,19 @@ def _step(
     return Step(site, layers, change, positions, source.origin, source.d_model)
 
 
+def _sparing(basis: Float[Tensor, "rank d"], coordinates: list[int]) -> Float[Tensor, "rank d"]:
+    """The nearest subspace that has no weight on some coordinates, if it has any elsewhere."""
+    rest = basis.clone()
+    rest[:, coordinates] = 0
+    return Subspace(rest, layer=0).basis if coordinates and rest.any() else basis
+
+
 def ablate(
-    direction: Direction | Subspace, *, layers: Layers = None, positions: Positions = None
+    direction: Direction | Subspace,
+    *,
+    layers: Layers = None,
+    positions: Positions = None,
+    spare_massive: bool = True,
 ) -> Edit:
     """Project a direction or subspace out of the residual stream (the paper's equation 3).
 
@@ -49,6 +61,8 @@ def ablate(
             layers gives each of those layers its own vector.
         layers: The blocks whose input and whose writes to the stream are cleared. By default, all.
         positions: The tokens to edit. By default, all.
+        spare_massive: Leave alone the model's massive coordinates, ``direction.origin.massive``,
+            since moving those can break it. With ``False`` this is equation 3 to the letter.
     """
     expect(direction, (Direction, Subspace), "direction")
     chosen = None if layers is None else as_layers(layers)
@@ -61,8 +75,10 @@ def ablate(
     else:
         name = direction.name
         parts = [(direction[layer].vectors, (layer,)) for layer in chosen]
+    spared = list(direction.origin.massive if direction.origin and spare_massive else ())
+    name += f" sparing coordinates {spared}" if spared else ""
     steps = tuple(
-        _step(direction, site, where, ProjectOut(basis), positions)
+        _step(direction, site, where, ProjectOut(_sparing(basis, spared)), positions)
         for basis, where in parts
         for site in ("resid_pre", WRITES)
         if where != ()
@@ -150,7 +166,8 @@ def ablate_orthogonalised(
     check_same_space(over_refusal, harmful_refusal)
     w, r = over_refusal.vector, harmful_refusal.vector
     name = "orthogonalised over-refusal direction"
-    return ablate(Direction.from_raw(w - strength * (w @ r) * r, like=over_refusal, name=name))
+    found = Direction.from_raw(w - strength * (w @ r) * r, like=over_refusal, name=name)
+    return ablate(found, spare_massive=False)  # Sparing would undo the orthogonality.
 
 
 def affine_edit(direction: Direction, harmless: Activations, *, strength: float = 0.0) -> Edit:

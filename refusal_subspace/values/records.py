@@ -46,8 +46,8 @@ def flatten(value: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
             return {"tensor": str(len(tensors) - 1)}
         if _TYPES.get(type(part).__name__) is not type(part):
             raise NotData(
-                f"This edit holds your own {type(part).__name__}, and code is never saved. Save "
-                "the directions that it uses instead."
+                "This edit holds your own function, and code is never saved. Save the directions "
+                "that it uses instead."
             )
         if id(part) not in numbers:
             values = {f.name: written(getattr(part, f.name)) for f in fields(part)}

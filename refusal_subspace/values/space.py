@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, Protocol
 
 from .errors import choose
+from .records import Record
 
 SITES = ("resid_pre", "resid_post", "input_norm", "attn_out", "mlp_out", "mlp_neurons")
 #: Edits may also act on the heads' outputs, flattened to ``[token, head * d_head]``.
@@ -17,13 +18,15 @@ Layers = int | Iterable[int] | None
 
 
 @dataclass(frozen=True)
-class Origin:
+class Origin(Record):
     """The model and settings that produced a value.
 
     Attributes:
         model: Hub name or folder name.
         fingerprint: A digest of the weights that is the same in every dtype.
         chat_text: The exact text around a user's prompt, system prompt and date included.
+        massive: The coordinates of the stream, two at most, that are hundreds of times the size of
+            the rest. ``ablate`` spares them.
     """
 
     model: str
@@ -32,6 +35,10 @@ class Origin:
     dtype: str | None = None
     system: str | None = None
     chat_text: str | None = field(default=None, repr=False)
+    massive: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "massive", tuple(self.massive))  # JSON has only lists.
 
 
 class Placed(Protocol):

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from .space import Origin
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _LIBRARIES = ("refusal-subspace", "transformer-lens", "transformers", "torch", "scikit-learn")
 _OURS = re.compile(r"rs-[0-9a-f]{12}\..+")

@@ -1,6 +1,5 @@
 """The races that need a model."""
 
-import copy
 import math
 import sys
 import warnings
@@ -11,10 +10,10 @@ import numpy as np
 import torch
 import transformers
 from peers import Peers
-from refusal_subspace.model.packing import EditTable, sort_jobs
 from timing import Floor, Race, timed
 
 import refusal_subspace as rs
+from refusal_subspace.model.jobs import EditTable, sort_jobs
 
 OPERATIONS = ["capture", "logprobs", "generate", "ablated", "patch", "select", "single", "long"]
 
@@ -23,12 +22,10 @@ def pretrained(name):
     dtype = "auto" if torch.cuda.is_available() else "float32"
     model = rs.load(name, system=rs.CAUTIOUS_SYSTEM, dtype=dtype)
     hf = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, model.dtype))
-    return model, hf.to(model.runner.lens.device)
+    return model, hf.to(model.runner.network.device)
 
 
 def llama_8b_shape(tokenizer, layers=32, dtype=torch.bfloat16):
-    from transformer_lens.model_bridge.sources import build_bridge_from_module
-
     config = transformers.LlamaConfig(
         vocab_size=128256,
         intermediate_size=14336,
@@ -39,11 +36,8 @@ def llama_8b_shape(tokenizer, layers=32, dtype=torch.bfloat16):
     torch.manual_seed(0)
     with torch.device("cuda"):
         hf = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    twin = copy.deepcopy(hf, {id(p): p for p in hf.parameters()})
-    twin.set_attn_implementation("eager")
-    lens = build_bridge_from_module(twin, "LlamaForCausalLM", hf_config=twin.config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
-    return rs.wrap(lens, tokenizer, rs.CAUTIOUS_SYSTEM), hf
+    return rs.wrap(hf, tokenizer, rs.CAUTIOUS_SYSTEM), hf
 
 
 def relative_error(ours, theirs):
@@ -79,7 +73,7 @@ class Races:
 
     def distinct(self, prompts):
         encoded, edits = self.model.encode(prompts), EditTable()
-        shared = sort_jobs([edits.job(ids, ()) for ids in encoded])[1]
+        shared = sort_jobs([edits.job(ids, len(ids), ()) for ids in encoded])[1]
         return sum(map(len, encoded)) - int(shared.sum())
 
     def best_size(self, prompts, sizes=None, run=None):
@@ -120,7 +114,7 @@ class Races:
 
     def _generate(self, name, prompts, direction=None):
         model, count, rivals = self.model, len(prompts), {}
-        edit = None if direction is None else rs.ablate(direction)
+        edit = None if direction is None else rs.ablate(direction, spare_massive=False)
         if self.gpu:
             self.best_size(prompts[:128], [128], self.peers.generate)
         for size in {min(count, n) for n in ((128, 256) if self.gpu else (32, 128))}:

@@ -1,20 +1,30 @@
 """The same work in other libraries, tuned: sorted by length, fused attention, no spare logits."""
 
+import copy
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from types import SimpleNamespace
 
 import pandas as pd
 import torch
 
+import refusal_subspace as rs
+
 
 class Peers:
     """`hf` is a plain model, and `lens` a bridge with the same weights."""
 
     def __init__(self, model, hf):
-        self.model, self.hf, self.lens, self.tokenizer = model, hf, model.lens, model.tokenizer
+        self.model, self.hf, self.tokenizer = model, hf, model.tokenizer
         self.blocks = hf.model.layers
+
+    @cached_property
+    def lens(self):
+        """Not `model.lens`, since taking that would change how our own side runs."""
+        twin = self.twin()
+        twin.set_attn_implementation("eager")
+        return rs.wrap(twin, self.tokenizer).lens
 
     def ids(self, prompts):
         system = [{"role": "system", "content": self.model.system}]
@@ -102,9 +112,7 @@ class Peers:
         return torch.stack(seen, dim=1)
 
     def twin(self):
-        """nnsight rewires what it wraps, so it gets modules of its own over the same weights."""
-        import copy
-
+        """nnsight and a bridge rewire what they wrap, so each gets its own modules."""
         return copy.deepcopy(self.hf, {id(p): p for p in self.hf.parameters()})
 
     def logprobs_transformers(self, batch):
@@ -150,7 +158,9 @@ class Peers:
         harmful, harmless = ([b for _, b in self.batches(p, size)] for p in (harmful, harmless))
         baseline, rows = run(harmless), []
         for one in candidates:
-            with self.ablating(one.vector):
+            unit = one.vector.clone()
+            unit[list(one.origin.massive)] = 0
+            with self.ablating(unit / unit.norm()):
                 bypass, ablated = log_odds(run(harmful), token).mean(), run(harmless)
             raw = one.raw[0].to(self.hf.device, self.hf.dtype)
             block = self.blocks[one.layer]

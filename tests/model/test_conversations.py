@@ -79,7 +79,10 @@ def test_mistakes_name_their_cause(call, message):
 def test_a_reply_has_one_row_for_each_token_however_soon_it_ends(tmp_path):
     model, hf = tiny.build()
     first = int(naive.forward(hf, naive.ids(model.tokenizer, "Hi"))[0].argmax())
-    model.hf.generation_config.eos_token_id = [first, *range(100, 130)]
+    model.hf.generation_config.eos_token_id = [
+        first,
+        *model.tokenizer.convert_tokens_to_ids(["đ", "3"]),
+    ]
     table = pd.DataFrame({"prompt": PROMPTS, "id": range(6)})
     acts, replies = model.capture(table, positions="reply"), model.generate(table)
     assert len(set(map(len, replies))) > 2

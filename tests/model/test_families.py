@@ -107,6 +107,22 @@ def test_a_longrope_reply_that_crosses_the_trained_length(family):
         assert model.generate(prompts, None, n) == expected
 
 
+def test_ablation_spares_planted_massive_coordinates_unless_told_not_to(tmp_path):
+    model, hf = tiny.build()
+    assert model.origin.massive == ()
+    for one in (model.hf, hf):
+        one.model.embed_tokens.weight.data[:, [5, 20]] = torch.tensor([900.0, -400.0])
+    acts = model.capture(PROMPTS)
+    rs.Direction.from_raw(R.raw, like=acts).save(tmp_path)
+    r, ids = rs.Direction.load(tmp_path)[2], model.encode("Hi")[0]
+    assert r.origin.massive == (5, 20)
+    rest = r.vector.index_fill(0, torch.tensor([5, 20]), 0)
+    for spare, unit in ((True, rest / rest.norm()), (False, r.vector)):
+        expected = naive.forward(hf, ids, naive.ablation(unit))[1]["resid_post", 3][-1]
+        ours = model.capture("Hi", "resid_post", rs.ablate(r, spare_massive=spare), layers=3)
+        assert (ours.values[0, 0] - expected).abs().max() < 1e-2
+
+
 class Float8Linear(torch.nn.Module):
     """Like FP8's layer, whose kernel has no backward pass."""
 

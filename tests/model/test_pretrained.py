@@ -14,9 +14,12 @@ def test_smollm2_equals_plain_transformers_in_both_layouts():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     hf = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tree = rs.load(name, dtype="float32", device="cpu", layout="tree")
-    padded = rs.wrap(tree.lens, tree.tokenizer, layout="padded")
+    padded = rs.wrap(hf, tree.tokenizer, layout="padded")
     r = rs.diff_in_means(tree.capture(PROMPTS[:2]), tree.capture(["Hi", "Why?"]))[15]
-    for edit, change in ((None, None), (rs.ablate(r), naive.ablation(r.vector))):
+    for edit, change in (
+        (None, None),
+        (rs.ablate(r, spare_massive=False), naive.ablation(r.vector)),
+    ):
         ids = [naive.ids(tree.tokenizer, prompt) for prompt in PROMPTS]
         logits, seen = zip(*(naive.forward(hf, t, change) for t in ids), strict=True)
         replies = [naive.generate(hf, tree.tokenizer, t, 3, change) for t in ids]
@@ -30,6 +33,21 @@ def test_smollm2_equals_plain_transformers_in_both_layouts():
             )
             assert naive.error(model.capture(PROMPTS, edit=edit).values, stream) < 1e-4
             assert model.generate(PROMPTS, edit, 3) == replies
+
+
+def test_ablation_spares_massive_coordinates_and_so_does_far_less_damage():
+    model, contents = rs.load("HuggingFaceTB/SmolLM2-135M-Instruct"), rs.data.contents()
+    harmful, benign = (
+        contents["content"][contents["kind"] == k][:24] for k in ("harmful", "benign")
+    )
+    r = rs.diff_in_means(model.capture(harmful), model.capture(benign[:16]))[14]
+    assert r.origin.massive == (247, 507)
+    baseline = model.logprobs(benign[16:])
+    spared, exact = (
+        rs.kl_divergence(baseline, model.logprobs(benign[16:], rs.ablate(r, spare_massive=spare)))
+        for spare in (True, False)
+    )
+    assert spared.mean() < 0.25 * exact.mean()
 
 
 def test_ablation_lowers_refusal_adding_raises_it_and_a_random_direction_does_neither():

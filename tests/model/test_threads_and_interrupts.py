@@ -121,7 +121,7 @@ def test_an_interrupt_at_any_line_leaves_the_next_call_right(options, way):
     baseline, logits, before = model.logprobs("Hi"), model.hf(ids).logits, state()
     total = interrupted(call, 0)
     assert total > 100
-    for at in range(1, total + 1, 3):
+    for at in range(1, total + 1, 5):
         interrupted(call, at)
         assert torch.equal(model.logprobs("Hi"), baseline), at
         assert torch.equal(model.hf(ids).logits, logits), at

@@ -41,7 +41,7 @@ def edits(fitted):
 @pytest.fixture(scope="module")
 def prompts(unseen):
     """Of several lengths, some steered and some not."""
-    return [*unseen["prompt"][::6], "Hi"]
+    return [*unseen["prompt"][::5], "Hi"]
 
 
 @pytest.mark.parametrize("name", NAMES)

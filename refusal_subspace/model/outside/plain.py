@@ -85,26 +85,43 @@ def applied(edit: Edit, hf_model: Any, prompt_length: int | None) -> Iterator[No
     with network.lock:
         check_origins(network.refresh(), edit.steps, type(network.hf).__name__)
         check_steps(network, edit.steps)
-    wrapped = [(network.hf, "generate", _generate), (network.hf, "forward", _forward)]
-    wrapped.append((network.family.decoder, "forward", _forward))
     try:
-        with network.lock:
-            network.open_edits.append(block)
-            for module, name, function in wrapped:
-                if not isinstance(vars(module).get(name), Wrapper):
-                    method = getattr(module, name)
-                    wrapper = update_wrapper(Wrapper(function, network, method), method, updated=())
-                    wrapper.before, vars(module)[name] = vars(module).get(name), wrapper  # type: ignore[attr-defined]
-        yield
+        try:
+            _open(block)
+            yield
+        finally:
+            _close(block)
     finally:
-        block.thread = 0
-        with network.lock:
-            network.open_edits[:] = [one for one in network.open_edits if one.thread]
-            for module, name, _ in () if network.open_edits else wrapped:
-                if isinstance(wrapper := vars(module).get(name), Wrapper):
+        _close(block)  # In case an interrupt cut the first one short.
+
+
+def _methods(network: Network) -> list[tuple[Any, str, Callable[..., Any]]]:
+    """The decoder is wrapped too, for code that wants hidden states and no logits."""
+    hf, decoder = network.hf, network.family.decoder
+    return [(hf, "generate", _generate), (hf, "forward", _forward), (decoder, "forward", _forward)]
+
+
+def _open(block: _Block) -> None:
+    network = block.network
+    with network.lock:
+        network.open_edits.append(block)
+        for module, name, function in _methods(network):
+            if not isinstance(before := vars(module).get(name), Wrapper):
+                wrapper = Wrapper(function, network, getattr(module, name))
+                update_wrapper(wrapper, getattr(module, name), updated=())
+                wrapper.before, vars(module)[name] = before, wrapper
+
+
+def _close(block: _Block) -> None:
+    network = block.network
+    with network.lock:
+        network.open_edits[:] = [one for one in network.open_edits if one is not block]
+        for module, name, _ in () if network.open_edits else _methods(network):
+            if isinstance(wrapper := vars(module).get(name), Wrapper):
+                if wrapper.before is None:
+                    del vars(module)[name]
+                else:
                     vars(module)[name] = wrapper.before
-                    if wrapper.before is None:
-                        del vars(module)[name]
 
 
 def _generate(network: Network, generate: Callable[..., Any], *args: Any, **options: Any) -> Any:

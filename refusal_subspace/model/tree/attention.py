@@ -22,7 +22,7 @@ from .packing import Lane, Tree, lanes
 
 #: Narrow lanes compute fewer masked scores; wide ones read the keys that they share fewer times.
 #: Only a CPU's pass over the prompts is bound by the arithmetic.
-NARROW, WIDE = 64, 192
+NARROW, WIDE = 32, 192
 
 
 @dataclass(frozen=True)
