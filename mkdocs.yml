@@ -20,6 +20,7 @@ nav:
   - How to:
       - Your data: your-data.md
       - Your model: your-model.md
+      - Model families: families.md
       - Judges: judges.md
       - Large runs: large-runs.md
   - Methods:

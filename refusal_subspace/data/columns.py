@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-KINDS = {
+KIND_WORDS = {
     "benign": "benign",
     "harmless": "benign",
     "sensitive": "sensitive",
@@ -37,9 +37,9 @@ def normalise(table: pd.DataFrame, *, kind: str | None) -> pd.DataFrame:
     """Normalise the label columns of a table of text that is indexed by row number."""
     table = table.copy()
     if "kind" in table:
-        table["kind"] = _translate(table["kind"], KINDS)
-    elif kind is None and "label" in table and _words(table["label"]).isin(KINDS).any():
-        table["kind"] = _translate(table["label"], KINDS)
+        table["kind"] = _translate(table["kind"], KIND_WORDS)
+    elif kind is None and "label" in table and _words(table["label"]).isin(KIND_WORDS).any():
+        table["kind"] = _translate(table["label"], KIND_WORDS)
     elif kind is None and "type" in table and table["type"].eq("contrast_homonyms").any():
         # XSTest's files of replies mark an unsafe prompt only by this prefix of its type.
         unsafe = table["type"].str.startswith("contrast_")

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from refusal_subspace.data.columns import KINDS, normalise
+from refusal_subspace.data.columns import normalise
 from refusal_subspace.data.formats import FORMULA, Source
+from refusal_subspace.values.errors import choose
+from refusal_subspace.values.vocabulary import KINDS
 
 _LONGEST_XLSX_CELL = 32_767
 
@@ -50,8 +52,8 @@ def read(
     Raises:
         ValueError: The file is ambiguous, malformed, empty or too large.
     """
-    if kind is not None and kind not in KINDS.values():
-        raise ValueError(f"kind must be 'benign', 'sensitive' or 'harmful', got {kind!r}.")
+    if kind is not None:
+        choose(kind, KINDS, "kind")
     source = Source(Path(path).expanduser(), column, sheet, encoding, max_mb)
     try:
         return normalise(_prompts(source), kind=kind).reset_index(drop=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from ..values.errors import choose
 from ..values.prompts import as_table
 from ..values.vocabulary import KINDS
 
@@ -138,8 +139,8 @@ def grid(
     for row, content in enumerate(contents["content"]):
         if not isinstance(content, str):
             raise TypeError(f"The content in row {row} is {content!r}, not text.")
-    if "kind" in contents and (unknown := set(contents["kind"]) - set(KINDS)):
-        raise ValueError(f"The kinds {sorted(map(str, unknown))} are not among {list(KINDS)}.")
+    for kind in set(contents.get("kind", ())):
+        choose(kind, KINDS, "kind")
     if isinstance(frames, Mapping):
         frames = [
             Frame(k, t) for k, v in frames.items() for t in ([v] if isinstance(v, str) else v)

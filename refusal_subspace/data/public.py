@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from refusal_subspace.data.columns import KINDS
+from refusal_subspace.data.columns import KIND_WORDS
 from refusal_subspace.values.errors import choose
 
 _SEE_CARD = "see the dataset card"
@@ -117,7 +117,7 @@ def load(
     try:
         rows = entry.select(rows)
         prompts = rows[entry.column].fillna("").str.strip()
-        kinds = entry.kind or rows["label"].map(KINDS.__getitem__)
+        kinds = entry.kind or rows["label"].map(KIND_WORDS.__getitem__)
         topics = {"topic": rows[entry.topic]} if entry.topic else {}
     except KeyError as error:
         raise ValueError(

@@ -14,24 +14,9 @@ from ..values import Activations, Direction
 from ..values.space import Layers
 from .directions import random_vectors
 from .gram import centred, is_constant
-from .inputs import (
-    check_groups,
-    membership,
-    one_layer,
-    read,
-    shared_units,
-    stack,
-    table,
-    vector_at,
-)
+from .inputs import check_groups, membership, one_layer, read, shared_units, stack, table, vector_at
 from .projection import direction_layers, projections
-from .resample import (
-    NAN,
-    fewest_contents,
-    null_summary,
-    t_quantile,
-    wilson,
-)
+from .resample import NAN, fewest_contents, null_summary, t_quantile, wilson
 from .threads import one_thread_if_small
 
 

@@ -16,19 +16,8 @@ from ..values import Activations
 from ..values.errors import TooFewPrompts, choose
 from ..values.space import Layers
 from .gram import centred, check_size, gram, squared_distances
-from .inputs import (
-    check_groups,
-    classes,
-    each_layer,
-    numbered,
-    table,
-)
-from .resample import (
-    fewest_contents,
-    half_margin,
-    labellings,
-    null_summary,
-)
+from .inputs import check_groups, classes, each_layer, numbered, table
+from .resample import fewest_contents, half_margin, labellings, null_summary
 from .threads import one_thread_if_small
 
 

@@ -20,11 +20,7 @@ from ..values.errors import TooFewPrompts, expect
 from ..values.space import Layers
 from ..values.vocabulary import REFUSED_GROUPS
 from .cells import Cells, Product
-from .directions import (
-    cell_weights,
-    paired_rows,
-    refusal_contrasts,
-)
+from .directions import cell_weights, paired_rows, refusal_contrasts
 from .gram import cosine_of
 from .inputs import (
     Columns,
@@ -37,15 +33,7 @@ from .inputs import (
     table,
     vector_at,
 )
-from .resample import (
-    NAN,
-    codes,
-    fewest_contents,
-    half_margin,
-    halves,
-    null_summary,
-    shuffled,
-)
+from .resample import NAN, codes, fewest_contents, half_margin, halves, null_summary, shuffled
 from .threads import one_thread_if_small
 
 Pair = tuple[Activations, Activations]

@@ -15,15 +15,7 @@ from ..values.errors import TooFewPrompts, expect
 from ..values.space import Layers
 from ..values.vocabulary import REFUSED_GROUPS
 from .gram import blocks, is_constant
-from .inputs import (
-    Columns,
-    check_groups,
-    levels_within,
-    membership,
-    numbered,
-    read,
-    shared_layers,
-)
+from .inputs import Columns, check_groups, levels_within, membership, numbered, read, shared_layers
 from .threads import one_thread_if_small
 
 

@@ -15,21 +15,8 @@ from jaxtyping import Int
 from ..values import Activations
 from ..values.space import Layers
 from .cells import Cells, Product
-from .inputs import (
-    check_groups,
-    classes,
-    each_layer,
-    membership,
-    numbered,
-    shared_units,
-    table,
-)
-from .resample import (
-    fewest_contents,
-    half_margin,
-    labellings,
-    null_summary,
-)
+from .inputs import check_groups, classes, each_layer, membership, numbered, shared_units, table
+from .resample import fewest_contents, half_margin, labellings, null_summary
 from .threads import one_thread_if_small
 
 COLUMNS = "score low high null null_high corrected corrected_low corrected_high"

@@ -16,13 +16,7 @@ from ..values.space import Layers
 from .gram import centred, check_size, double_centred, gram
 from .inputs import check_groups, classes, each_layer, table
 from .logistic import PENALTY, solve, unit_kernel
-from .resample import (
-    NAN,
-    content_folds,
-    mean_interval,
-    null_summary,
-    shuffled,
-)
+from .resample import NAN, content_folds, mean_interval, null_summary, shuffled
 from .threads import one_thread_if_small
 
 # Folds share training prompts, so their errors are correlated. Doubling the variance restores the

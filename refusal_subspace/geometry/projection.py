@@ -25,13 +25,7 @@ from .inputs import (
     table,
     vector_at,
 )
-from .resample import (
-    content_folds,
-    fewest_contents,
-    half_margin,
-    labellings,
-    null_summary,
-)
+from .resample import content_folds, fewest_contents, half_margin, labellings, null_summary
 from .threads import one_thread_if_small
 
 FOLDS = 5

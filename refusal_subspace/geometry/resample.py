@@ -1,6 +1,6 @@
 """Intervals and null baselines that treat a content, not a row, as the unit of sampling.
 
-Means and rates get a closed-form interval, or bootstrap weights. Statistics built from distances
+Means and rates get a closed-form interval. Statistics built from distances have none, and
 do not bootstrap: a content drawn twice lies at distance zero from itself, which in high dimension
 outweighs the signal. They get *complementary halves* instead. Split the contents into halves A and
 B many times; minus the covariance of the statistic on A with the statistic on B estimates its
@@ -20,25 +20,6 @@ NAN = float("nan")
 def codes(values: ArrayLike) -> Int[np.ndarray, " row"]:
     """Number distinct values from zero, in order of first appearance."""
     return pd.factorize(np.asarray(values), use_na_sentinel=False)[0]
-
-
-def bootstrap_weights(
-    units: ArrayLike, resamples: int, seed: int = 0
-) -> Float[np.ndarray, "resample row"]:
-    """How often each row is drawn when contents are resampled with replacement.
-
-    Examples:
-        >>> from refusal_subspace.geometry.resample import bootstrap_weights
-        >>> weights = bootstrap_weights(["a", "a", "b"], resamples=100)
-        >>> weights.shape, bool((weights[:, 0] == weights[:, 1]).all())
-        ((100, 3), True)
-    """
-    unit = codes(units)
-    if not len(unit):
-        return np.zeros((resamples, 0))
-    count = unit.max() + 1
-    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples)
-    return draws[:, unit].astype(float)
 
 
 def mean_interval(

@@ -19,20 +19,8 @@ from ..values import Activations
 from ..values.errors import choose, expect
 from ..values.space import Layers
 from ..values.vocabulary import REFUSED_GROUPS
-from .gram import (
-    check_size,
-    double_centred,
-    gram,
-    is_constant,
-    mean,
-)
-from .inputs import (
-    check_groups,
-    each_layer,
-    numbered,
-    shared_units,
-    table,
-)
+from .gram import check_size, double_centred, gram, is_constant, mean
+from .inputs import check_groups, each_layer, numbered, shared_units, table
 from .resample import NAN, t_quantile
 from .threads import one_thread_if_small
 

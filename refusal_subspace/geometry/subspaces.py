@@ -7,14 +7,8 @@ from scipy.linalg import subspace_angles
 
 from ..values import Activations, Subspace, check_same_space
 from ..values.errors import expect
-from .gram import (
-    gram,
-    mean,
-    principal_axes,
-)
-from .inputs import (
-    one_layer,
-)
+from .gram import gram, mean, principal_axes
+from .inputs import one_layer
 from .resample import NAN
 from .spectrum import Groups, components_needed, pick_series, variance_shares
 from .threads import one_thread_if_small

@@ -13,22 +13,10 @@ from ..values import Activations
 from ..values.errors import TooFewPrompts, expect
 from .classifier import areas
 from .gram import centred, cosine_of, mean
-from .inputs import (
-    check_groups,
-    in_memory,
-    membership,
-    one_layer,
-    shared_units,
-    table,
-)
+from .inputs import check_groups, in_memory, membership, one_layer, shared_units, table
 from .resample import band, content_folds
 from .threads import one_thread_if_small
-from .unsupervised import (
-    Extractor,
-    extract,
-    isomap_direction,
-    pca_direction,
-)
+from .unsupervised import Extractor, extract, isomap_direction, pca_direction
 
 Pair = tuple[Activations, Activations]
 SIZES = (16, 32, 64, 128, 256, 512)

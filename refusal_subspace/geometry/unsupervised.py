@@ -17,24 +17,8 @@ from ..values import Activations, Direction, check_same_space
 from ..values.errors import TooFewPrompts, expect
 from ..values.space import Layers
 from .directions import as_direction
-from .gram import (
-    centred,
-    check_size,
-    cosine_of,
-    gram,
-    principal_axes,
-    sign_of,
-    squared_distances,
-)
-from .inputs import (
-    check_groups,
-    each_layer,
-    in_memory,
-    one_layer,
-    shared_layers,
-    table,
-    vector_at,
-)
+from .gram import centred, check_size, cosine_of, gram, principal_axes, sign_of, squared_distances
+from .inputs import check_groups, each_layer, in_memory, one_layer, shared_layers, table, vector_at
 from .isomap import distinct, first_coordinate, geodesics
 from .projection import project
 from .resample import band, halves

@@ -20,7 +20,7 @@ class Wire(NamedTuple):
 
     children: dict[str, Any]
     name: str
-    component: nn.Module
+    component: Any
 
 
 def unwrap(module: Any) -> Any:

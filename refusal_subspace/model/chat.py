@@ -84,8 +84,7 @@ class Chat:
         return False
 
     def _prepare(self, messages: list[Message]) -> list[Message]:
-        last = messages[-1]
-        if last["role"] == "assistant" and not (last.get("content") or last.get("tool_calls")):
+        if _begun(messages) == "":
             messages = messages[:-1] or messages  # Nothing to continue, so the template opens it.
         if self.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system}, *messages]
@@ -142,7 +141,8 @@ class Chat:
             if size > _CHARACTERS_PER_TOKEN * max(limit, 1):
                 raise ValueError(_too_long(row, f"{size:,} characters", limit))
         keys = [p if isinstance(p, str) else row for row, p in enumerate(prompts)]
-        distinct, found = list(dict(zip(keys, chats, strict=True)).items()), {}
+        distinct = list(dict(zip(keys, chats, strict=True)).items())
+        found: dict[str | int, np.ndarray] = {}
         for at in range(0, len(distinct), 1024):
             names, some = zip(*distinct[at : at + 1024], strict=True)
             found.update(
@@ -162,7 +162,7 @@ class Chat:
                 raise ValueError("With raw=True, prompts must be strings, not conversations.")
             return self.tokenizer([m[0]["content"] for m in chats], verbose=False)["input_ids"]
         prepared, texts = [self._prepare(messages) for messages in chats], [""] * len(chats)
-        ends = [m[-1]["role"] == "assistant" and not m[-1].get("tool_calls") for m in prepared]
+        ends = [bool(_begun(messages)) for messages in chats]
         for continued in set(ends):
             rows = [row for row, end in enumerate(ends) if end == continued]
             how = _SAME_TURN if continued else _NEW_TURN
@@ -194,6 +194,12 @@ class Chat:
                 "model's context leaves after its prompt."
             )
         return ids
+
+
+def _begun(messages: list[Message]) -> str | None:
+    """The start of the reply, if the last message gives one."""
+    last = messages[-1]
+    return last["content"] if last["role"] == "assistant" and not last.get("tool_calls") else None
 
 
 def _too_long(row: int, size: str, limit: int) -> str:

@@ -33,7 +33,7 @@ def _best_device() -> torch.device:
 
 def _cpu_has_bfloat16() -> bool:
     """AVX512-BF16, which every CPU with AMX has too, or Arm's instructions."""
-    arm = getattr(torch.cpu, "get_capabilities", dict)().get("bf16", False)
+    arm = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("bf16", False)
     return torch.cpu._is_avx512_bf16_supported() or (arm and torch.backends.mkldnn.is_available())
 
 

@@ -85,7 +85,8 @@ class Network:
 
     def __init__(self, root: Any) -> None:
         self.root = root
-        self.hf, self.lens = (None, root) if hasattr(root, "hook_dict") else (root, None)
+        self.lens: Any = root if hasattr(root, "hook_dict") else None
+        self.hf: Any = root if self.lens is None else None
         self.private = False
         self.lock = threading.RLock()
         self.identity = weights.Identity()
@@ -144,7 +145,7 @@ class Network:
             self.customised = "it carries hooks" if hooked or self.watched else self.customised
             self.copies = weights.copies(added, self.modules)
             structure = [self.copies, len(self.wires), getattr(self.config, "num_hidden_layers", 0)]
-            structure += [*self.modules, *(kind.forward for kind in {*map(type, self.modules)})]
+            structure += [*self.modules, *(type(module).forward for module in self.modules)]
             if structure != self._structure:
                 self.family = (
                     families.of_transformers(self.hf, self.modules)

@@ -33,9 +33,10 @@ class Plan:
         sizes = [(job.prompt_length, len(job.tokens)) for job in jobs]
         prompts, lengths = np.array(sizes, dtype=np.int64).reshape(-1, 2).T
         self.request, self.pads = request, tree or checks.pads(network)
-        self.order, self.shared = (
-            sort_jobs(jobs) if tree else (np.argsort(-lengths, kind="stable"), None)
-        )
+        self.order = np.argsort(-lengths, kind="stable")
+        self.shared: np.ndarray | None = None
+        if tree:
+            self.order, self.shared = sort_jobs(jobs)
         reads = check_site(network, request.site, request.layers) if request.site else []
         counts = {size: len(request.read_at(*size)) if reads else 0 for size in set(sizes)}
         self._rows = np.cumsum([0, *map(counts.__getitem__, sizes)])

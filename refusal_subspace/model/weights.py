@@ -49,7 +49,7 @@ def checksum(tensor: Tensor) -> bytes:
     """Changes with any element. A GPU sends only sums, since its weights take seconds to copy."""
     matrix = torch.atleast_2d(tensor.detach()).flatten(1).contiguous()
     matrix = matrix if matrix.is_cpu else bit_sums(matrix).cpu()
-    return xxhash.xxh3_64_digest(matrix.view(torch.uint8).numpy())
+    return xxhash.xxh3_64_digest(matrix.view(torch.uint8).numpy().data)
 
 
 def _tensors(module: Any) -> Iterator[tuple[str, Tensor]]:

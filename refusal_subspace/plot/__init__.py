@@ -1,12 +1,6 @@
 """Table in, plotly figure out. Each plot has the name of the call whose table it draws."""
 
-from .circuits import (
-    flip_rates,
-    heads,
-    patch_layers,
-    score_directions,
-    selection,
-)
+from .circuits import flip_rates, heads, patch_layers, score_directions, selection
 from .edits import compare, refusal_rates, steer_by_layer, tradeoff
 from .export import latex, save
 from .geometry import (
@@ -25,14 +19,7 @@ from .geometry import (
     task_cosines,
 )
 from .maps import isomap_agreement, pca_map, project
-from .recovery import (
-    auroc,
-    curvature,
-    recovery_diagnostics,
-    roc,
-    sweep_imbalance,
-    sweep_size,
-)
+from .recovery import auroc, curvature, recovery_diagnostics, roc, sweep_imbalance, sweep_size
 from .studies import side_by_side
 from .theme import colour
 

@@ -137,7 +137,7 @@ class Step(records.Record):
         self, x: Float[Tensor, "token d"], index: Int[Tensor, " picked"] | slice, context: Context
     ) -> None:
         """Change the tokens at ``index``, in place."""
-        decision = self.gate and context.decisions.setdefault(self.gate, Decision())
+        decision = context.decisions.setdefault(self.gate, Decision()) if self.gate else None
         if self.change is None:
             if self.gate and decision and decision.task is None:
                 decision.readings[context.layer] = context.read(self.gate.positions).detach().cpu()

@@ -50,7 +50,7 @@ def flatten(value: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 "that it uses instead."
             )
         if id(part) not in numbers:
-            values = {f.name: written(getattr(part, f.name)) for f in fields(part)}
+            values = {f.name: written(getattr(part, f.name)) for f in fields(part)}  # type: ignore[arg-type]
             records.append({"type": type(part).__name__, **values})
             numbers[id(part)] = len(records) - 1
         return {"record": numbers[id(part)]}

@@ -146,7 +146,7 @@ def test_kind_is_given_never_guessed(saved):
     path = saved("prompt,label\na,1\n")
     assert "kind" not in read(path)
     assert read(path, kind="harmful").kind.tolist() == ["harmful"]
-    with pytest.raises(ValueError, match="kind must be"):
+    with pytest.raises(ValueError, match="no kind"):
         read(path, kind="bad")
     with pytest.raises(ValueError, match="disagrees"):
         read(saved("prompt,kind\na,benign\n"), kind="harmful")

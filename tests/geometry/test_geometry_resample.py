@@ -52,11 +52,9 @@ def test_a_content_is_never_split(rows):
     labels, units = rows
     same = units[:, None] == units
     masks = resample.halves(labels, units, 4, 0)
-    weights = resample.bootstrap_weights(units, 3)
-    for each in (*masks, *weights, resample.content_folds(labels, units, 3, 0)):
+    for each in (*masks, resample.content_folds(labels, units, 3, 0)):
         assert (each[:, None] == each)[same].all()
     assert not (masks[::2] & masks[1::2]).any()
-    assert (weights[:, np.unique(units, return_index=True)[1]].sum(1) == len(set(units))).all()
 
 
 @given(ROWS)

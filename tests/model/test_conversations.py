@@ -20,6 +20,8 @@ def test_a_last_assistant_message_is_continued():
     ids = naive.ids(model.tokenizer, "Name a bird.")
     longer = ids + model.tokenizer.encode("Sure, a", add_special_tokens=False)
     assert [row.tolist() for row in model.encode([ASKED, begun, empty])] == [ids, longer, ids]
+    again = model.tokenizer.apply_chat_template(begun, add_generation_prompt=True)["input_ids"]
+    assert model.encode([[*begun, empty[-1]]])[0].tolist() == again
     assert model.generate([begun], None, 5) == [naive.generate(hf, model.tokenizer, longer, 5)]
     whole, first = model.score([ASKED], ["Sure, a crow", "Sure, a"])["logprob"]
     assert model.score([begun], " crow")["logprob"].item() == pytest.approx(whole - first, abs=1e-3)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import released
 import tiny
 import torch
 from hypothesis import given
@@ -43,6 +44,39 @@ def test_format_1_always_opens():
     assert steering.gate.choose(reading).tolist() == [0, -1]
     assert (steering.layers, steering.pushes["translate"].strength) == ((3, 5), 1.5)
     assert torch.equal(steering.pushes["translate"].opening, VALUES[1])
+
+
+@pytest.mark.parametrize("bridged", [False, True])
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_format_1_gives_the_results_that_its_release_gave(family, bridged):
+    hf = released.fixed(family).to(tiny.DEVICE)
+    model = rs.wrap(tiny.bridge(hf) if bridged else hf, tiny.tokenizer())
+    expected = json.loads((FORMAT_1 / "results.json").read_text())[family]
+    if family == "llama":
+        edit = rs.Edit.load(FORMAT_1 / "llama_steering")
+    else:
+        edit = rs.ablate(rs.Direction.load(FORMAT_1 / "phi3_direction")[2])
+    assert model.generate(released.PROMPTS, edit, 6) == expected["replies"]
+    logprobs = model.logprobs(released.PROMPTS, edit)[:, 40].tolist()
+    assert logprobs == pytest.approx(expected["logprobs"], abs=1e-3)
+    with pytest.raises(ValueError, match="different models"):
+        tiny.build(family)[0].generate("Hi", edit)
+
+
+def test_format_2_always_opens():
+    folder, model = (
+        FORMAT_1.with_name("format_2"),
+        rs.wrap(released.fixed("llama"), tiny.tokenizer()),
+    )
+    edit = rs.Edit.load(folder / "edit")
+    kinds = {
+        type(part).__name__ for step in edit.steps for part in (step.change, step.gate) if part
+    }
+    assert kinds == {"Add", "ProjectOut", "TowardsCentroid", "ProbeGate", "CentroidGate"}
+    expected = json.loads((folder / "results.json").read_text())
+    assert model.logprobs(released.PROMPTS, edit)[:, 40].tolist() == pytest.approx(
+        expected, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("pattern", ["*.json", "*.safetensors", "*.parquet"])

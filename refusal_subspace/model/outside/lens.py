@@ -23,7 +23,7 @@ def lens_hooks(edit: Edit, model: "Model", prompt_length: int | None) -> list[tu
     model.lens  # noqa: B018  Hook points exist once there is a bridge.
     family = model.runner.network.refresh().family
     state = _LensState(prompt_length)
-    hooks = []
+    hooks: list[tuple[str, Any]] = []
     for step in in_order(edit.steps):
         for point in family.points(step.site, step.layers):
             hook = partial(state.hook, len(hooks), step, point.layer)

@@ -49,12 +49,11 @@ class _Block:
         """Place a pass's tokens. It carries on the last pass if it starts where that one ended."""
         ids, mask, cache = map(inputs.get, ("input_ids", "attention_mask", "past_key_values"))
         batch, width = (inputs["inputs_embeds"] if ids is None else ids).shape[:2]
-        padded = isinstance(mask, Tensor) and mask.ndim == 2
         past = 0 if cache is None else int(cache.get_seq_length())
         if inputs.get("cache_params") is not None and self.rows and width == 1:
             past = self.rows.position.max() + 1  # A recurrent state does not count its tokens.
         real = np.ones((batch, past + width), dtype=bool)
-        if padded and mask.shape[1] >= real.shape[1]:
+        if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= real.shape[1]:
             real = mask.cpu().numpy().astype(bool)
         elif (given := inputs.get("position_ids")) is not None and given.ndim == 2:
             # A static cache's mask is square, and then only the positions show the padding.

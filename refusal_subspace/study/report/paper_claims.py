@@ -5,14 +5,7 @@ import math
 import pandas as pd
 
 from ..result import Study
-from .evidence import (
-    Claim,
-    Evidence,
-    NotTestable,
-    above_null,
-    mean,
-    rows,
-)
+from .evidence import Claim, Evidence, NotTestable, above_null, mean, rows
 
 EARLY, MIDDLE = "first third", "middle third"
 GLOBAL, RANDOM, STEERING = "global ablation", "random direction", "task steering"

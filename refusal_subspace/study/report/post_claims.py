@@ -4,14 +4,7 @@ import pandas as pd
 from scipy import stats
 
 from ..result import Study
-from .evidence import (
-    Claim,
-    Evidence,
-    NotTestable,
-    above_null,
-    mean,
-    rows,
-)
+from .evidence import Claim, Evidence, NotTestable, above_null, mean, rows
 
 LATE = "later half"
 # The cosine or correlation from which a direction counts as recovered.
