@@ -71,6 +71,7 @@ def ablate_heads(
     return pairs.head_effects(heads, pairs.effects("z", zeros, heads, refusal_tokens), "ablation")
 
 
+@torch.inference_mode(False)
 def attribute_heads(
     model: Model, refused: Prompts, answered: Prompts, refusal_tokens: RefusalTokens = None
 ) -> HeadEffects:

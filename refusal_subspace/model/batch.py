@@ -204,7 +204,7 @@ class Batch:
 
     def _checked(self, logits: Float[Tensor, "row vocab"]) -> Float[Tensor, "row vocab"]:
         if self._request.needs_logits and not logits.amax(-1).isfinite().all():
-            raise NonFinite
+            raise NonFinite(f"NaN or infinite logits, in {self._captured.dtype}.")
         return logits
 
     def _reply_scores(self, logits: Float[Tensor, "token vocab"]) -> Float[Tensor, "job 1"]:

@@ -1,9 +1,11 @@
 """Prompts to token ids, exactly as ``apply_chat_template`` gives them."""
 
+import copy
 import re
+import threading
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +20,8 @@ from ..values.prompts import Message, as_messages
 _CHARACTERS_PER_TOKEN = 32
 #: A Unicode noncharacter, put inside a special token's name while the template runs.
 _BREAK = "\ufdd0"
+#: A tokenizer keeps a call's options as its own state, so two threads could swap them.
+_TOKENIZING = threading.Lock()
 _NEW_TURN, _SAME_TURN = "add_generation_prompt", "continue_final_message"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -36,8 +40,10 @@ class Chat:
     raw: bool
     thinking: bool
     date: datetime
+    template: Any = field(init=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "template", copy.copy(self.tokenizer.chat_template))
         if not self.raw and not self.tokenizer.chat_template:
             raise ValueError(
                 "This tokenizer has no chat template. Pass raw=True to use prompts as raw text, "
@@ -114,7 +120,7 @@ class Chat:
     def closing_tokens(self) -> int:
         """How many tokens the template puts after the instruction; at least 1."""
         after = self.text.rpartition("{prompt}")[2]
-        return max(1, len(self.tokenizer.encode(after, add_special_tokens=False)))
+        return max(1, len(self._tokenize(after, add_special_tokens=False)))
 
     @cached_property
     def end_of_turn(self) -> list[int]:
@@ -125,12 +131,16 @@ class Chat:
         found = self._special.match(self._template([turns], None)[0].split("Zq")[-1].strip())
         return [self.tokenizer.convert_tokens_to_ids(found[0])] if found else []
 
+    def _tokenize(self, texts: str | list[str], **options: bool) -> Any:
+        with _TOKENIZING:
+            return self.tokenizer(texts, verbose=False, **options)["input_ids"]
+
     def _encode_literally(self, text: str) -> list[int]:
         """Only the template's own special tokens are special; the user's are spelt out."""
         ids = []
         for i, piece in enumerate(self._special.split(text)):
             options = {"add_special_tokens": False, "split_special_tokens": i % 2 == 0}
-            ids += self.tokenizer(piece.replace(_BREAK, ""), **options)["input_ids"]
+            ids += self._tokenize(piece.replace(_BREAK, ""), **options)
         return ids
 
     def encode(self, prompts: Sequence[Any], limit: int) -> list[Int[np.ndarray, " pos"]]:
@@ -160,7 +170,7 @@ class Chat:
         if self.raw:
             if any(len(messages) > 1 for messages in chats):
                 raise ValueError("With raw=True, prompts must be strings, not conversations.")
-            return self.tokenizer([m[0]["content"] for m in chats], verbose=False)["input_ids"]
+            return self._tokenize([m[0]["content"] for m in chats])
         prepared, texts = [self._prepare(messages) for messages in chats], [""] * len(chats)
         ends = [bool(_begun(messages)) for messages in chats]
         for continued in set(ends):
@@ -170,7 +180,7 @@ class Chat:
                 rows, self._template([prepared[r] for r in rows], how), strict=True
             ):
                 texts[row] = text
-        plain = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        plain = self._tokenize(texts, add_special_tokens=False)
         return [
             self._encode_literally(text) if _BREAK in text else ids
             for text, ids in zip(texts, plain, strict=True)
@@ -185,8 +195,8 @@ class Chat:
         ids = None
         if len(text) <= _CHARACTERS_PER_TOKEN * room:
             end = self.tokenizer.decode(prompt[-1:])
-            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-            before, both, alone = self.tokenizer([end, end + text, text], **options)["input_ids"]
+            options = {"add_special_tokens": False, "split_special_tokens": True}
+            before, both, alone = self._tokenize([end, end + text, text], **options)
             ids = both[len(before) :] if both[: len(before)] == before else alone
         if ids is None or len(ids) > room:
             raise ValueError(

@@ -5,6 +5,7 @@
 
 from collections.abc import Sequence
 from contextvars import copy_context
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..values.changes import Call
 from ..values.edits import Positions, Step
 from ..values.space import WRITES
-from .batch import Batch, Layout, Unsupported
+from .batch import Batch, Layout, NonFinite, Unsupported
 from .families import Point
 from .jobs import EditTable, Request, Result
 from .network import Network
@@ -39,10 +40,12 @@ def _run(
     *,
     tree: bool = False,
     bridged: bool = False,
+    logits: bool = False,
     positions: Positions = -1,
 ) -> Result:
-    edits = EditTable()
-    request = Request("resid_post", positions=positions, readout=lambda logits, _: logits.float())
+    edits, request = EditTable(), Request("resid_post", positions=positions)
+    if logits:
+        request = replace(request, readout=lambda x, _: x.float())
     jobs = [edits.job(ids % network.d_vocab, len(ids), steps) for ids, steps in inputs]
     layout: Layout = PaddedLayout(network, jobs, 0)
     layout.bridged &= bridged
@@ -68,10 +71,8 @@ def tree(network: Network) -> str:
             sites = [s for s in ("resid_pre", WRITES, "z") if layer in network.family.having(s)]
             inputs.append((_B, tuple(Step(site, (layer,), change) for site in sites)))
         reads = network.family.points("resid_post", (n - 1,))
-        ours, theirs = (
-            _run(network, inputs, reads, tree=True),
-            _run(network, inputs, reads, bridged=True),
-        )
+        ours = _run(network, inputs, reads, logits=True, tree=True)
+        theirs = _run(network, inputs, reads, logits=True, bridged=True)
     except Exception as error:  # Whatever an unknown architecture makes of the tree.
         if out_of_memory(error):
             raise
@@ -81,13 +82,23 @@ def tree(network: Network) -> str:
     return "the tree does not reproduce its forward pass" * wrong
 
 
+def finite(network: Network) -> bool:
+    """Whether a pass gives finite logits."""
+    try:
+        return bool(_run(network, [(_A[:2], ())], [], logits=True))
+    except NonFinite:
+        return False
+
+
 def pads(network: Network) -> bool:
     """Whether padding leaves a prompt's results alone. A recurrent layer may not heed the mask."""
     if len(network.family.having("z")) == len(network.family.layers):
         return True
     if network.findings.pads is None and network.checkable:
         batches = ([_A[:2]], [_A[:2], _B])
-        alone, beside = (_run(network, [(ids, ()) for ids in b], []).scores[0] for b in batches)
+        alone, beside = (
+            _run(network, [(ids, ()) for ids in b], [], logits=True).scores[0] for b in batches
+        )
         network.findings.pads = not _differ(network, beside, alone)
     return bool(network.findings.pads)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..values.errors import choose
+from . import checks
 from .chat import Chat
 from .model import Model
 from .network import Network
@@ -148,12 +149,16 @@ def load(
 
 def _pack(network: Network) -> None:
     """Hand the large matrices to the CPU kernel, and make the rest float32."""
-    network.identity.fingerprint(network)
     with suppress(ImportError):  # The first call will say that the tree is missing.
         from .tree import pack_linears
 
         pack_linears(network)
-    network.hf.float()
+    network.hf.float().config.dtype = torch.float32
+    for module in network.modules:
+        if hasattr(module, "scalar_embed_scale"):  # Gemma's, which a 16-bit load has rounded.
+            module.embed_scale.fill_(module.scalar_embed_scale)
+    if not checks.finite(network):  # The model reads some packed layer's weight for itself.
+        network.expose()
 
 
 def wrap(

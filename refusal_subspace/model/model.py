@@ -43,13 +43,20 @@ class Model:
     """
 
     def __init__(self, runner: Runner, chat: Chat, name: str, revision: str | None) -> None:
-        self.runner, self.chat, self.name, self.revision = runner, chat, name, revision
+        self.runner, self._chat, self.name, self.revision = runner, chat, name, revision
         self.tokenizer, self._network = chat.tokenizer, runner.network
 
     def __repr__(self) -> str:
         shape = f"{self.n_layers} layers, d_model={self.d_model}, {self.dtype}"
         system = ", with a system prompt" if self.system else ""
         return f"Model({self.name}, {shape} on {self._network.device}{system})"
+
+    @property
+    def chat(self) -> Chat:
+        """What decides the text around a prompt. ``chat.text`` shows that text."""
+        if self._chat.template != self.tokenizer.chat_template:
+            self._chat = replace(self._chat)
+        return self._chat
 
     @property
     def hf(self) -> Any:
@@ -120,7 +127,8 @@ class Model:
         It is ``None`` while your own hooks or code take part, since those cannot be compared.
         """
         weights = self._network.identity.digest(self._network)
-        return weights and storage.digest(weights, self.chat.text, self.decoding(0).stop)
+        autocast = torch.is_autocast_enabled(self._network.device.type)
+        return weights and storage.digest(weights, autocast, self.chat.text, self.decoding(0).stop)
 
     def with_system(self, system: str | None) -> "Model":
         """The same weights under another system prompt."""

@@ -94,7 +94,7 @@ class Network:
         self.told: set[str] = set()
         self.scope: Scope | None = None
         self._structure: list[Any] = []
-        self.refresh()
+        self.identity.fingerprint(self)
 
     @classmethod
     def of(cls, model: Any) -> "Network":
@@ -144,7 +144,7 @@ class Network:
             self.customised = "a module's forward has been replaced" if replaced else None
             self.customised = "it carries hooks" if hooked or self.watched else self.customised
             self.copies = weights.copies(added, self.modules)
-            structure = [self.copies, len(self.wires), getattr(self.config, "num_hidden_layers", 0)]
+            structure = [self.copies, len(self.wires), weights.settings(vars(self.config))]
             structure += [*self.modules, *(type(module).forward for module in self.modules)]
             if structure != self._structure:
                 self.family = (
@@ -214,13 +214,17 @@ class Scope:
             raise RuntimeError("A hook or an edit cannot call the model that is running it.")
         network.scope = self
         ACTIVE.set(self)
-        components = [wire.component for wire in network.wires]
-        for module in [*network.modules, *components] if self._evaluate else ():
-            if module.training:
-                self.set(vars(module), "training", False)
-        for children, name, component in () if self._bridged else network.wires:
-            self.set(children, name, bridges.unwrap(component))
-        return self
+        try:
+            components = [wire.component for wire in network.wires]
+            for module in [*network.modules, *components] if self._evaluate else ():
+                if module.training:
+                    self.set(vars(module), "training", False)
+            for children, name, component in () if self._bridged else network.wires:
+                self.set(children, name, bridges.unwrap(component))
+            return self
+        except BaseException:
+            self.restore()
+            raise
 
     def __exit__(self, *_: object) -> None:
         try:

@@ -138,7 +138,11 @@ class Runner:
         fits = (tokens <= budget) & (plan.outputs[left].cumsum() <= budget * _OUTPUTS_PER_TOKEN)
         if request.new_tokens > 1:
             fits &= tokens + count * request.new_tokens <= self._cache_slots()
-        fits &= np.cumsum(lengths + request.new_tokens > trained_length(self.network)) == 0
+        # Past these lengths, a prompt's results would depend on the longest in its batch.
+        alone = min(
+            trained_length(self.network), getattr(self.network.config, "floor_scale", np.inf) - 1
+        )
+        fits &= np.cumsum(lengths + request.new_tokens > alone) == 0
         if not plan.pads:
             fits &= lengths == lengths[0]
         return max(1, int(fits.sum()))

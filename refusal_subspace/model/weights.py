@@ -8,6 +8,7 @@ import copy
 import hashlib
 import re
 from collections.abc import Iterator
+from inspect import isroutine
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -91,14 +92,17 @@ def _short(signs: frozenset[bytes]) -> str:
     return hashlib.sha256(b"".join(sorted(signs))).hexdigest()[:12]
 
 
-def _settings(values: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The numbers, switches and names among some attributes, however they are nested."""
+def settings(values: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The numbers, switches, names and functions among some attributes, however they are nested."""
     found: list[tuple[str, Any]] = []
     for key, value in values.items():
         if key not in _IGNORED and (not str(key).startswith("_") or key in _ADAPTER_SWITCHES):
             value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+            if isroutine(value) and key != "forward":
+                code = getattr(value, "__code__", None)
+                value = repr((value.__qualname__, code and (code.co_code, code.co_names)))
             if isinstance(value, dict | str | int | float):
-                found.append((str(key), _settings(value) if isinstance(value, dict) else value))
+                found.append((str(key), settings(value) if isinstance(value, dict) else value))
     return sorted(found, key=lambda item: item[0])
 
 
@@ -122,11 +126,13 @@ class Identity:
     def continues(self, network: "Network", fingerprint: str) -> bool:
         """Whether a direction with another fingerprint belongs to this model all the same.
 
-        It does if the model had that fingerprint, and most of its matrices still have those signs,
-        as after pruning a layer or adding an adapter.
+        It does if that is this model's without its adapters. It does too if the model has had it
+        since it was loaded or wrapped, and most of its matrices still have those signs.
         """
         with network.lock:
             now = self._seen[self.fingerprint(network)]
+            if fingerprint == _short(_signs(_without_adapters(network.modules))):
+                return True
             names = (name for module in network.modules for name in module._modules)
             if fingerprint not in self._seen and any(map(_FUSED.search, names)):
                 self._seen.setdefault(_format_1_fingerprint(network), now)
@@ -140,14 +146,22 @@ class Identity:
                 return None
             if not (network.private and self._digest):
                 config = network.config.to_dict()
-                total = xxhash.xxh3_128(repr((network.copies, _settings(config))).encode())
+                total = xxhash.xxh3_128(repr((network.copies, settings(config))).encode())
                 for module in network.modules:
                     forward = type(module).forward
                     code = (type(module).__name__, forward.__module__, forward.__qualname__)
-                    total.update(repr((code, _settings(vars(module)))).encode())
+                    total.update(repr((code, settings(vars(module)))).encode())
                     total.update(b"".join(_checksums(module)))
                 self._digest = total.hexdigest()
             return self._digest
+
+
+def _without_adapters(modules: list[Any]) -> list[Any]:
+    holders = [
+        m._modules.get(n) for m in modules for n in getattr(type(m), "adapter_layer_names", ())
+    ]
+    added = {part for holder in holders if holder is not None for part in holder.modules()}
+    return [module for module in modules if module not in added]
 
 
 def _checksums(module: Any) -> Iterator[bytes]:
@@ -168,9 +182,9 @@ def _format_1_fingerprint(network: "Network") -> str:
     network.expose()
     hf = network.hf
     if hf is not None and not network.wires:
-        hf = copy.deepcopy(hf, {id(p): p for p in hf.parameters()})
         try:
+            hf = copy.deepcopy(hf, {id(p): p for p in hf.parameters()})
             bridges.build(hf)
-        except ValueError:  # TransformerLens lacks this family, so format 1 has no value of it.
+        except (ValueError, TypeError):  # With no bridge, format 1 has no value from this model.
             return ""
     return _short(_signs(list((network.lens if hf is None else hf).modules())))

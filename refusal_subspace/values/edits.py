@@ -9,7 +9,7 @@ act at later ones. So gating needs no pass of its own.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from numbers import Integral
@@ -23,6 +23,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from . import records, storage
+from .errors import expect
 from .prompts import Prompts, as_table
 from .space import Origin
 
@@ -201,6 +202,11 @@ class Edit:
     def gates(self) -> list[Gate]:
         """The gates that some of the steps are behind."""
         return list(dict.fromkeys(step.gate for step in self.steps if step.gate))
+
+    def moved(self, *, origin: Origin) -> "Edit":
+        """The same edit, declared to belong to another model, such as a quantised copy."""
+        expect(origin, Origin, "origin")
+        return Edit(tuple(replace(step, origin=origin) for step in self.steps), self.description)
 
     def check(self, model: Any) -> None:
         """Raise unless this edit can act on ``model``."""

@@ -58,7 +58,7 @@ def check_same_model(a: Origin | None, b: Origin | None) -> None:
         raise ValueError(
             f"These come from different models: {a.model} (weights {a.fingerprint}) and "
             f"{b.model} (weights {b.fingerprint}). Fit again on this model, or, if they share a "
-            "basis, convert with `direction.moved(origin=model.origin)`."
+            "basis, convert the direction or edit with `.moved(origin=model.origin)`."
         )
 
 

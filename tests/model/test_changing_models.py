@@ -76,12 +76,14 @@ CHANGES = {
     "a norm's epsilon": lambda m: setattr(m.layers[1].input_layernorm, "variance_epsilon", 1.0),
     "a forward": lambda m: halve_output(m.layers[1].mlp),
     "an activation": lambda m: setattr(m.layers[1].mlp, "act_fn", torch.nn.ReLU()),
+    "a setting": lambda m: setattr(m.config, "is_causal", False),
     "a module": lambda m: setattr(m.layers[2], "mlp", torch.nn.Tanh()),
     "a removed block": lambda m: m.layers.pop(3),
     "a torch hook": lambda m: m.layers[1].mlp.register_forward_hook(lambda _, x, y: -y),
 }
 
 
+@pytest.mark.filterwarnings("ignore:This model runs in padded")
 @pytest.mark.parametrize("how", ["wrap", "hf", "lens"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_counts_at_once_and_no_saved_result_is_served(folder, how, change, tmp_path):
@@ -93,6 +95,59 @@ def test_a_change_counts_at_once_and_no_saved_result_is_served(folder, how, chan
     assert (assert_equals(model, twin) - before).abs().max() > 0.01
     with pytest.raises(ValueError, match="another run"):
         model.capture(PROMPTS, layers=1, out=tmp_path)
+
+
+def test_a_function_a_template_and_autocast_count_too():
+    model, states = tiny.build()[0], []
+    mlp = model.hf.model.layers[1].mlp
+    del mlp.act_fn
+    for mlp.act_fn in (torch.relu, torch.tanh, lambda x: x.sin(), lambda x: x.cos()):
+        states.append(model.state)
+    with torch.autocast(tiny.DEVICE):
+        states.append(model.state)
+    model.tokenizer.chat_template = "Z" + tiny.TEMPLATE
+    assert model.encode("Hi")[0].tolist() == naive.ids(model.tokenizer, "Hi")
+    assert len({*states, model.state}) == 6
+
+
+def test_an_edit_follows_its_model_under_an_adapter_and_can_be_moved_to_another(folder, adapter):
+    base, other = (
+        rs.load(folder, device="cpu"),
+        rs.wrap(tiny.reference(seed=1, **WIDE), tiny.tokenizer()),
+    )
+    edit = rs.ablate(rs.diff_in_means(base.capture(PROMPTS[:3]), base.capture(PROMPTS[3:]))[2])
+    for model, one in (
+        (rs.load(adapter, device="cpu"), edit),
+        (other, edit.moved(origin=other.origin)),
+    ):
+        assert not torch.equal(model.logprobs("Hi", one), model.logprobs("Hi"))
+    with pytest.raises(ValueError, match="different models"):
+        other.logprobs("Hi", edit)
+
+
+def test_hooks_refuse_a_module_that_the_bridge_does_not_know():
+    model, hf = tiny.build(bridged=True)
+    model.hf.model.layers[2] = copy.deepcopy(hf.model.layers[2]).to(tiny.DEVICE)
+    with pytest.raises(ValueError, match="no hook point for resid_pre in layer 2"):
+        rs.edit(torch.neg).hooks(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma2", {"intermediate_size": 256}),
+        ("bloom", {"slow_but_exact": True, "pretraining_tp": 2}),
+    ],
+)
+def test_widening_a_16_bit_checkpoint_equals_loading_it_in_float32(family, changes):
+    folder = tiny.saved(
+        tiny.reference(family, hidden_size=288, initializer_range=0.05, **changes).bfloat16()
+    )
+    models = [
+        rs.load(folder, dtype=dtype, device="cpu", layout="padded") for dtype in ("auto", "float32")
+    ]
+    assert (models[0].logprobs(PROMPTS) - models[1].logprobs(PROMPTS)).abs().max() < 1e-5
+    assert models[0].logprobs("Hi").isfinite().all()
 
 
 def test_a_class_whose_forward_is_patched(folder, monkeypatch):

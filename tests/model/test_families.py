@@ -47,6 +47,14 @@ def test_a_norm_on_the_stream_itself_refuses_ablation():
         model.logprobs("Hi", rs.ablate(R[1]))
 
 
+def test_llama_4s_attention_temperature_never_counts_padding():
+    sizes = {**tiny.SHAPE, **tiny.WIDE, "intermediate_size_mlp": 48, "num_local_experts": 2}
+    config = transformers.AutoConfig.for_model("llama4_text", floor_scale=8, **sizes)
+    model = rs.wrap(transformers.AutoModelForCausalLM.from_config(config), tiny.tokenizer())
+    alone = torch.cat([model.logprobs(prompt) for prompt in PROMPTS[:3]])
+    torch.testing.assert_close(model.logprobs(PROMPTS[:3]), alone)
+
+
 def test_a_model_that_ignores_its_mask_is_not_padded():
     torch.manual_seed(0)
     config = transformers.RwkvConfig(vocab_size=259, hidden_size=32, num_hidden_layers=2)

@@ -1,5 +1,6 @@
 """Every built-in edit saves, loads, and runs in other people's code as it does in ours."""
 
+import copy
 import json
 import re
 import sys
@@ -117,6 +118,40 @@ def test_applied_in_forward_passes_of_every_kind(fitted, edits, prompts, name):
         assert model.state is None
     with edit.applied(hf, prompt_length=ids.shape[1]), torch.no_grad():
         check(*hf(longer, wider).logits[:, -2:].unbind(1))
+
+
+@pytest.mark.parametrize("name", ["steering", "linear"])
+def test_a_cache_remembers_its_prompt_when_copied_cut_back_or_set_aside(
+    fitted, edits, prompts, name
+):
+    model, edit = fitted[0], edits[name]
+    hf, a = model.hf, model.tokenizer.convert_tokens_to_ids("a")
+    expected = model.score(prompts[0], ["aaa", "a"], edit)["logprob"].diff(-1)[0]
+    ids, more = (
+        tiny.left_padded(model, prompts[0])["input_ids"],
+        torch.tensor([[a, a]]).to(hf.device),
+    )
+    with edit.applied(hf), torch.no_grad():
+        cache = hf(ids).past_key_values
+        hf(tiny.left_padded(model, "Another prompt")["input_ids"])
+        for one in (copy.deepcopy(cache), copy.deepcopy(cache), cache, cache):
+            total = hf(more, past_key_values=one).logits.log_softmax(-1)[0, :, a].sum()
+            assert total.item() == pytest.approx(expected, abs=1e-3)
+            one.crop(-2)
+
+
+def test_applied_with_a_chunked_prefill_and_what_it_refuses(fitted, edits):
+    model, edit, hf = fitted[0], edits["linear"], tiny.reference().to(tiny.DEVICE)
+    batch = tiny.left_padded(model, tiny.PROMPTS[:3])
+    with edit.applied(hf):
+        replies = tiny.plain_replies(model, hf, batch, 5, prefill_chunk_size=8)
+        hf.train().gradient_checkpointing_enable()
+        with pytest.raises(ValueError, match="checkpointing"):
+            hf(**batch)
+    assert replies == model.generate(tiny.PROMPTS[:3], edit, 5)
+    for length in (0, 2.0, [3, 4]):
+        with pytest.raises(ValueError, match="prompt_length"):
+            edit.applied(hf, prompt_length=length).__enter__()
 
 
 def test_applied_with_beams_drafts_streamers_and_peft(fitted, unseen):

@@ -11,7 +11,7 @@ from ...values.edits import Step, in_order
 from ...values.space import WRITES
 from ..bridges import unwrap
 from ..families import Point
-from .rows import Rows
+from .rows import Rows, checked_length
 
 if TYPE_CHECKING:
     from ..model import Model
@@ -22,7 +22,7 @@ def lens_hooks(edit: Edit, model: "Model", prompt_length: int | None) -> list[tu
     model.check(edit)
     model.lens  # noqa: B018  Hook points exist once there is a bridge.
     family = model.runner.network.refresh().family
-    state = _LensState(prompt_length)
+    state = _LensState(checked_length(prompt_length))
     hooks: list[tuple[str, Any]] = []
     for step in in_order(edit.steps):
         for point in family.points(step.site, step.layers):
@@ -34,18 +34,19 @@ def lens_hooks(edit: Edit, model: "Model", prompt_length: int | None) -> list[tu
 
 def _name(model: "Model", site: str, point: Point) -> str:
     """A block's aliases are used except for writers, where they are wrong on some families."""
-    if site not in ("attn_out", "mlp_out", WRITES) or (point.scale and site != WRITES):
-        if point.stacked:
-            raise ValueError("Hooks cannot tell this model's streams apart. Use edit.applied.")
-        return model.hook_name(site, point.layer)
     module: Any = point.module
     if model.runner.network.hf is None:
-        return module.name
-    if module is not unwrap(module):
-        return module.hook_out.name
-    if site != WRITES:
-        raise ValueError(f"TransformerLens has no hook point for {site} here. Use edit.applied.")
-    return model.hook_name("resid_post", point.layer)  # A writer with no hook point of its own.
+        return module.name if site == WRITES else model.hook_name(site, point.layer)
+    bridged = module is not unwrap(module)
+    if site == WRITES:  # Clearing the block's output covers a writer that has no hook point.
+        return module.hook_out.name if bridged else model.hook_name("resid_post", point.layer)
+    if point.stacked or not bridged:
+        raise ValueError(
+            f"The bridge has no hook point for {site} in layer {point.layer}, whose module may "
+            "have been replaced since. Use edit.applied."
+        )
+    direct = site in ("attn_out", "mlp_out") and not point.scale
+    return module.hook_out.name if direct else model.hook_name(site, point.layer)
 
 
 class _LensState:

@@ -22,8 +22,9 @@ from ...values.edits import Step
 from ..families import Point
 from ..network import ACTIVE, Network, Scope, Wrapper
 from ..validation import check_origins, check_steps
-from .rows import Rows
+from .rows import Rows, checked_length
 
+_NOTES = "refusal_subspace_prompts"
 #: Within ``generate``: the blocks that it runs under.
 _GENERATING: ContextVar[list["_Block"] | None] = ContextVar("generating", default=None)
 
@@ -46,12 +47,14 @@ class _Block:
         return self.thread == threading.get_ident()
 
     def follow(self, inputs: dict[str, Any]) -> Rows:
-        """Place a pass's tokens. It carries on the last pass if it starts where that one ended."""
-        ids, mask, cache = map(inputs.get, ("input_ids", "attention_mask", "past_key_values"))
+        """Place a pass's tokens: in a new prompt, or in the reply to one that has been run."""
+        ids, mask, cache = inputs.get("input_ids"), inputs.get("attention_mask"), _cache(inputs)
         batch, width = (inputs["inputs_embeds"] if ids is None else ids).shape[:2]
-        past = 0 if cache is None else int(cache.get_seq_length())
-        if inputs.get("cache_params") is not None and self.rows and width == 1:
-            past = self.rows.position.max() + 1  # A recurrent state does not count its tokens.
+        rows = self.rows if self.generating else getattr(cache, _NOTES, {}).get(self.steps)
+        if inputs.get("cache_params") is not None:  # A recurrent state does not count its tokens.
+            past = int(rows.position.max()) + 1 if rows else 0
+        else:
+            past = 0 if cache is None else int(cache.get_seq_length())
         real = np.ones((batch, past + width), dtype=bool)
         if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= real.shape[1]:
             real = mask.cpu().numpy().astype(bool)
@@ -59,17 +62,37 @@ class _Block:
             # A static cache's mask is square, and then only the positions show the padding.
             real &= np.arange(past + width)[::-1] <= given[:, -1:].cpu().numpy()
         position = np.where(real, real.cumsum(1) - 1, -1)[:, -width:]
-        rows, earlier, self.ids = self.rows, self.ids, ids
-        if rows is not None and len(rows.position) == batch:
-            cached = past and (position[:, 0] == rows.position.max(1) + 1).all()
-            again = ids is not None and earlier is not None and torch.equal(ids[:, :-1], earlier)
-            if self.generating or cached or (again and not past):
-                rows.position = position
-                return rows
+        if not (self.generating or past):
+            longer = ids is not None and self.ids is not None and torch.equal(ids[:, :-1], self.ids)
+            rows = self.rows if longer else None
+        elif rows and len(rows.lengths) != batch:
+            raise ValueError(
+                f"This cache was filled under the edit for {len(rows.lengths)} rows, and now has "
+                f"{batch}. Repeat or select the prompts before running them."
+            )
+        elif rows and not self.generating and (real[:, :-width].sum(1) < rows.lengths[:, 0]).any():
+            rows = None  # The cache has been cut back into its prompt.
         end = self.prompt_length or real.shape[1]
         lengths = real[:, :end].sum(1, keepdims=True) + max(end - real.shape[1], 0)
-        self.rows = Rows(lengths, position)
+        if rows and not (self.generating and end >= real.shape[1]):
+            lengths = rows.lengths
+        self.rows, self.ids = Rows(lengths, position, rows.decisions if rows else {}), ids
         return self.rows
+
+
+class _Notes(dict[tuple[Step, ...], Rows]):
+    """Left on a cache: by edit, the prompts that filled it. A copy of the cache has them too."""
+
+    def __deepcopy__(self, _: object) -> "_Notes":
+        return _Notes(self)
+
+
+def _cache(values: Any) -> Any:
+    """The cache among a pass's inputs or outputs, if there is one."""
+    found = (
+        map(values.get, ("past_key_values", "cache_params")) if hasattr(values, "get") else values
+    )
+    return next((cache for cache in found if hasattr(cache, "get_seq_length")), None)
 
 
 @contextmanager
@@ -80,7 +103,7 @@ def applied(edit: Edit, hf_model: Any, prompt_length: int | None) -> Iterator[No
     network = Network.of(hf_model)
     if network.hf is None:
         raise TypeError("applied() takes a transformers model. Here, use edit.hooks(model).")
-    block = _Block(network, edit.steps, prompt_length)
+    block = _Block(network, edit.steps, checked_length(prompt_length))
     with network.lock:
         check_origins(network.refresh(), edit.steps, type(network.hf).__name__)
         check_steps(network, edit.steps)
@@ -148,6 +171,11 @@ def _forward(network: Network, forward: Callable[..., Any], *args: Any, **option
     blocks = blocks or [block for block in network.open_edits if block.is_mine]
     if not blocks or network.running:
         return forward(*args, **options)
+    if network.hf.training and network.hf.is_gradient_checkpointing and torch.is_grad_enabled():
+        raise ValueError(
+            "Gradient checkpointing runs each layer again after the pass, without the edit, so the "
+            "gradients would be wrong. Call gradient_checkpointing_disable()."
+        )
     inputs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | options
     if isinstance(keep := options.get("logits_to_keep"), int) and keep:
         # With a number, Gemma 4 drops the other tokens from its last layers.
@@ -175,4 +203,7 @@ def _forward(network: Network, forward: Callable[..., Any], *args: Any, **option
         for step, one in sorted(steps, key=lambda pair: pair[0].change is not None):
             for point in family.points(step.site, step.layers):
                 work.setdefault(point, []).append((step, one))
-        return copy_context().run(run)
+        output = copy_context().run(run)
+    if (cache := _cache(output)) is not None:
+        setattr(cache, _NOTES, _Notes({block.steps: one for block, one in rows.items()}))
+    return output

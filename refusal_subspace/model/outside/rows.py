@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 import numpy as np
 import torch
@@ -9,6 +10,18 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...values.edits import Context, Decision, Gate, Step, at_positions
+
+
+def checked_length(prompt_length: int | None) -> int | None:
+    """A user's ``prompt_length``."""
+    if prompt_length is not None and not (
+        isinstance(prompt_length, Integral) and prompt_length > 0
+    ):
+        raise ValueError(
+            f"prompt_length is one whole number above 0, the column at which every prompt of a "
+            f"left-padded batch ends, not {prompt_length!r}."
+        )
+    return prompt_length
 
 
 @dataclass
