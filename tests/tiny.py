@@ -114,7 +114,7 @@ FAMILIES = {
     "gpt_neox": {"intermediate_size": 48},
     "gpt2": {},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.15, "pad_token_id": 2},
-    "bloom": {},
+    "bloom": {"tie_word_embeddings": False},
 }
 TOWER = {
     "hidden_size": 16,

@@ -180,12 +180,15 @@ def test_an_applied_edit_gives_the_same_replies_in_plain_generate(name, cache):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_whole_study(name, tmp_path):
-    model, table = built(name)[0].with_system(None), toy.prompts(20).query("task != 'translate'")
+    model, table = built(name)[0].with_system(None), toy.prompts(30).query("task != 'direct'")
     judge = toy.Habit(model, table, table["kind"] != "benign", 3)
-    study = rs.run_study(model, None, table, tmp_path, judge=judge, max_new_tokens=3, pairs=1)
-    assert {"silhouette", "compare", "heads", "flip_rates", "patch_layers"} <= set(study.tables)
+    out = tmp_path if name in ("lfm2", *tiny.VARIANTS) else None  # A report takes seconds to draw.
+    study = rs.run_study(model, None, table, out, judge=judge, max_new_tokens=3, pairs=1)
+    assert {"silhouette_task", "steering", "compare", "heads", "flip_rates", "patch_layers"} <= set(
+        study.tables
+    )
     assert study.tables["heads"]["score"].notna().all()
-    assert (tmp_path / "report.html").exists()
+    assert not out or (out / "report.html").exists()
 
 
 @pytest.mark.parametrize("name", ["ablate", "composed"])
