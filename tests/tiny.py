@@ -173,6 +173,7 @@ def reference(family="llama", seed=0, **changes):
     if family in MULTIMODAL:
         text, vision = MULTIMODAL[family]
         settings = {"text_config": {**settings, "model_type": text}, "vision_config": dict(vision)}
+        settings["tie_word_embeddings"] = settings["text_config"]["tie_word_embeddings"] = False
         auto = transformers.AutoModelForImageTextToText
     config = transformers.AutoConfig.for_model(family, **settings)
     hf = auto.from_config(config, attn_implementation="eager")

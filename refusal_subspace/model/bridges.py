@@ -52,17 +52,23 @@ def parts(wires: list[Wire], modules: list[Any]) -> Iterator[Any]:
             yield part
 
 
+def wire_hook_points(component: Any) -> None:
+    """Granite's blocks attach some hook points in their first pass, which would be after ours."""
+    if hasattr(type(component), "_maybe_wire_capture_hooks"):
+        component._maybe_wire_capture_hooks()
+
+
 def build(hf: Any, tokenizer: Any = None, name: str = "model") -> Any:
     """Bridge ``hf``, in place."""
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    lens = build_bridge_from_module(
-        hf,
-        type(hf).__name__,
-        hf_config=hf.config,
-        tokenizer=copy.deepcopy(tokenizer),  # A bridge changes its tokenizer.
-        model_name=name,
-    )
+    tokenizer = copy.deepcopy(tokenizer)  # A bridge changes its tokenizer.
+    # TransformerLens 3 also loads it again, which fails for one that was made in memory.
+    on_disk = "name_or_path" in getattr(tokenizer, "init_kwargs", ())
+    options = {"hf_config": hf.config, "tokenizer": tokenizer if on_disk else None}
+    lens = build_bridge_from_module(hf, type(hf).__name__, model_name=name, **options)
+    if not on_disk:
+        lens.tokenizer = tokenizer
     for method in ("load_adapter", "add_adapter"):
         setattr(hf, method, partial(_inside_components, hf, method))
     return lens

@@ -219,8 +219,11 @@ class Scope:
             for module in [*network.modules, *components] if self._evaluate else ():
                 if module.training:
                     self.set(vars(module), "training", False)
-            for children, name, component in () if self._bridged else network.wires:
-                self.set(children, name, bridges.unwrap(component))
+            for children, name, component in network.wires:
+                if self._bridged:
+                    bridges.wire_hook_points(component)
+                else:
+                    self.set(children, name, bridges.unwrap(component))
             return self
         except BaseException:
             self.restore()

@@ -1,5 +1,7 @@
 """What is particular to some families and some hardware."""
 
+import inspect
+
 import naive
 import pytest
 import tiny
@@ -112,6 +114,12 @@ def test_a_longrope_reply_that_crosses_the_trained_length(family):
     batches = [{k: v.cpu() for k, v in tiny.left_padded(model, p).items()} for p in prompts]
     for n in (3, 14):
         expected = [tiny.plain_replies(model, hf, batch, n)[0] for batch in batches]
+        if family == "phi3":
+            afresh = [naive.generate(hf, model.tokenizer, t, n) for t in model.encode(prompts)]
+            # At the crossing, older versions drop the cache and then give the model one token only.
+            mended = "next_sequence_length" in inspect.getsource(hf.prepare_inputs_for_generation)
+            assert expected == afresh or not mended
+            expected = afresh
         assert model.generate(prompts, None, n) == expected
 
 
