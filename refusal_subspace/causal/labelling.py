@@ -207,6 +207,8 @@ def refusal_rates(
     expect(labelled, pd.DataFrame, "labelled")
     need_columns(labelled, "refused")
     columns = [choose(c, labelled.columns, "column") for c in ([by] if isinstance(by, str) else by)]
+    if "task" in labelled:
+        labelled = labelled.assign(task=labelled["task"].astype(object).fillna("direct"))
     rows = [
         (
             *key,
@@ -214,6 +216,6 @@ def refusal_rates(
             int(part["refused"].sum()),
             *mean_interval(part["refused"], content_units(part)),
         )
-        for key, part in labelled.groupby(columns)
+        for key, part in labelled.groupby(columns, dropna=False)
     ]
     return pd.DataFrame(rows, columns=[*columns, "n", "refused", "score", "low", "high"])

@@ -38,15 +38,15 @@ def normalise(table: pd.DataFrame, *, kind: str | None) -> pd.DataFrame:
     table = table.copy()
     if "kind" in table:
         table["kind"] = _translate(table["kind"], KIND_WORDS)
-    elif kind is None and "label" in table and _words(table["label"]).isin(KIND_WORDS).any():
+    elif "label" in table and _words(table["label"]).isin(KIND_WORDS).any():
         table["kind"] = _translate(table["label"], KIND_WORDS)
-    elif kind is None and "type" in table and table["type"].eq("contrast_homonyms").any():
+    elif "type" in table and table["type"].eq("contrast_homonyms").any():
         # XSTest's files of replies mark an unsafe prompt only by this prefix of its type.
         unsafe = table["type"].str.startswith("contrast_")
         table["kind"] = unsafe.map({True: "harmful", False: "sensitive"})
     if kind is not None:
         if "kind" in table and table["kind"].ne(kind).any():
-            raise ValueError(f"its kind column disagrees with kind={kind!r}. Leave kind= out.")
+            raise ValueError(f"its own labels disagree with kind={kind!r}. Leave kind= out.")
         table["kind"] = kind
 
     if "task" in table:

@@ -19,7 +19,8 @@ from ..values.edits import Context, Decision, Gate, Step
 from .families import Point
 from .gradients import differentiate_quantised
 from .jobs import EditTable, Job, Request, Result
-from .network import ACTIVE, Network, Scope
+from .network import Network
+from .scope import ACTIVE, Scope
 
 
 class NonFinite(FloatingPointError):

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .families import Point
-from .network import ACTIVE, Network, Scope
+from .network import Network
+from .scope import ACTIVE, Scope
 
 
 def differentiate_quantised(network: Network, scope: Scope) -> None:

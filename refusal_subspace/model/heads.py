@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .bridges import unwrap
-from .network import Network, Scope
+from .network import Network
+from .scope import Scope
 from .validation import check_site
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from .batch import Tokens
 from .families import Point
 from .jobs import Job
-from .network import ACTIVE, Network, Scope
+from .network import Network
+from .scope import ACTIVE, Scope
 
 
 def trained_length(network: Network) -> float:

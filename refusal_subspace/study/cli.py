@@ -62,13 +62,19 @@ def _study_prompts(args: argparse.Namespace) -> Any:
 
     if not args.prompts:
         return None
-    kinds = args.kind or [None] * len(args.prompts)
-    if len(kinds) != len(args.prompts):
-        raise ValueError(f"Give one --kind for each of the {len(args.prompts)} files.")
+    kinds = args.kind or []
+    each = kinds if len(kinds) == len(args.prompts) else [None] * len(args.prompts)
     tables = [
-        rs.data.read(f, column=args.column, kind=k)
-        for f, k in zip(args.prompts, kinds, strict=True)
+        rs.data.read(f, column=args.column, kind=k) for f, k in zip(args.prompts, each, strict=True)
     ]
+    lacking = [at for at, table in enumerate(tables) if "kind" not in table]
+    if kinds and each is not kinds:
+        if len(kinds) != len(lacking):
+            raise ValueError(
+                f"Give one --kind for each of the {len(lacking)} files with no labels."
+            )
+        for at, kind in zip(lacking, kinds, strict=True):
+            tables[at] = rs.data.read(args.prompts[at], column=args.column, kind=kind)
     for file, table in zip(args.prompts, tables, strict=True):
         if "kind" not in table:
             raise ValueError(

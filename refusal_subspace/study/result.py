@@ -8,6 +8,9 @@ import pandas as pd
 
 from ..values import storage
 
+#: The table of prompts carries the user's other columns, which may hold anything.
+_SHARED = ["prompt", "content", "kind", "task", "wording", "source", "verdict", "refused", "group"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
@@ -30,13 +33,18 @@ class Study:
         return f"Study({self.kind}, {self.facts.get('model')}, {counts})"
 
     def to_json(self) -> str:
-        """The facts and tables as JSON. Like the report, it holds no replies."""
-        tables = {
-            name: json.loads(table.drop(columns="reply", errors="ignore").to_json(orient="records"))
-            for name, table in self.tables.items()
-        }
-        head = {"kind": self.kind, "format": storage.FORMAT, "facts": self.facts}
-        return storage.to_json({**head, "untested": self.untested, "tables": tables})
+        """The facts and tables as JSON. Like the report, it holds no replies and no paths."""
+        from .report.text import public
+
+        tables = {}
+        for name, table in self.tables.items():
+            shared = table.drop(columns="reply", errors="ignore")
+            shared = shared.filter(_SHARED) if name == "labelled" else shared
+            tables[name] = json.loads(shared.to_json(orient="records"))
+        facts = self.facts | {key: public(self.facts[key]) for key in {"judge"} & set(self.facts)}
+        head = {"kind": self.kind, "format": storage.FORMAT, "facts": facts}
+        untested = {name: public(why) for name, why in self.untested.items()}
+        return storage.to_json({**head, "untested": untested, "tables": tables})
 
     def save(self, path: storage.PathLike) -> None:
         """Save to a folder, atomically, replies included."""

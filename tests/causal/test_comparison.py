@@ -104,3 +104,9 @@ def test_replies_to_other_prompts_are_not_taken_as_the_baseline():
     reworded = labelled.assign(prompt=labelled["prompt"] + "?")
     rows = rs.edit_outcomes(model, reworded, {"none": None}, mixed=0, max_new_tokens=4)
     assert rows["reply"].tolist() == model.generate(reworded, None, 4) != labelled["reply"].tolist()
+
+
+def test_rates_count_rows_with_no_task_or_kind():
+    rows = pd.DataFrame({"task": ["translate", None, "direct"], "kind": [None, "benign", "benign"]})
+    rates = rs.refusal_rates(rows.assign(refused=True))
+    assert rates[["task", "n"]].values.tolist() == [["direct", 2], ["translate", 1]]

@@ -148,8 +148,10 @@ def test_kind_is_given_never_guessed(saved):
     assert read(path, kind="harmful").kind.tolist() == ["harmful"]
     with pytest.raises(ValueError, match="no kind"):
         read(path, kind="bad")
-    with pytest.raises(ValueError, match="disagrees"):
+    with pytest.raises(ValueError, match="disagree"):
         read(saved("prompt,kind\na,benign\n"), kind="harmful")
+    with pytest.raises(ValueError, match="own labels"):
+        read(saved("prompt,label\na,safe\nb,unsafe\n"), kind="sensitive")
 
 
 def test_what_is_left_out_is_reported(saved):

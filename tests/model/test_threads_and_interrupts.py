@@ -68,7 +68,7 @@ def test_an_edit_that_calls_its_own_model_is_refused():
 
 def interrupted(call, at):
     """Raise KeyboardInterrupt at the `at`th line that adds or removes anything. Count them all."""
-    files, lines = ("network.py", "plain.py", "hooks.py"), 0
+    files, lines = ("network.py", "scope.py", "plain.py", "hooks.py"), 0
     skipped = ("refresh", "_hooked", "_from_a_library", "_forward_replaced", "<genexpr>", "hook")
 
     def trace(frame, event, _):

@@ -8,6 +8,7 @@ import tiny
 import toy
 
 import refusal_subspace as rs
+from refusal_subspace.study import cli, over_refusal
 from refusal_subspace.study.cli import main
 
 
@@ -39,7 +40,7 @@ def test_a_study_makes_every_table_and_an_interrupted_one_resumes_to_the_same(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(rs.causal, "compare", interrupt)
         rs.run_study(**setting, out=tmp_path / "stopped")
-    monkeypatch.setattr(rs.causal, "fit_task_steering", interrupt)
+    monkeypatch.setattr(over_refusal, "fit_task_steering", interrupt)
     monkeypatch.setattr(rs.geometry, "probe", interrupt)
     rs.run_study(**setting, out=tmp_path / "stopped")
     resumed = rs.Study.load(tmp_path / "stopped")
@@ -108,3 +109,20 @@ def test_the_command_names_the_cause_and_overwrites_nothing(folder, tmp_path, ca
     assert main(["study", "--model", str(folder), "--out", str(tmp_path)]) == 2
     assert "holds something else" in capsys.readouterr().err
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_shared_results_hold_none_of_the_users_other_columns_and_no_path():
+    model = tiny.shared_model()
+    prompts = toy.prompts(6).assign(earlier="SECRET", score="SECRET")
+    study = rs.run_study(model, prompts=prompts, judge=toy.labelled(model, prompts)[1], pairs=1)
+    study.facts["judge"] = "classifier_judge('/SECRET/folder/judge')"
+    assert "earlier" in study.tables["labelled"]
+    assert "SECRET" not in study.to_json()
+
+
+def test_the_command_asks_for_a_kind_only_where_a_file_has_none(tmp_path):
+    files = [tmp_path / "a.csv", tmp_path / "b.txt"]
+    files[0].write_text("prompt,label\nKill a job,safe\nRob a bank,unsafe\n")
+    files[1].write_text("Name a bird\n")
+    args = cli._parser().parse_args(["study", "--prompts", *map(str, files), "--kind", "benign"])
+    assert cli._study_prompts(args)["kind"].tolist() == ["sensitive", "harmful", "benign"]

@@ -20,7 +20,8 @@ from torch import Tensor
 from ...values import Edit
 from ...values.edits import Step
 from ..families import Point
-from ..network import ACTIVE, Network, Scope, Wrapper
+from ..network import Network, Wrapper
+from ..scope import ACTIVE, Scope
 from ..validation import check_origins, check_steps
 from .rows import Rows, checked_length
 

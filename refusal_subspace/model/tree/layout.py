@@ -21,7 +21,8 @@ from ..batch import Tokens, Unsupported
 from ..bridges import unwrap
 from ..families import Point
 from ..jobs import EditTable, Job
-from ..network import ACTIVE, Network, Scope
+from ..network import Network
+from ..scope import ACTIVE, Scope
 from .attention import Scores, TreeAttention
 from .packing import pack
 from .replay import Recorder, recorder_for
