@@ -86,6 +86,7 @@ class Network:
         self.lock = threading.RLock()
         self.identity = weights.Identity()
         self.open_edits: list[Any] = []
+        self.packed_copies: dict[object, Any] = {}
         self.told: set[str] = set()
         self.scope: Scope | None = None
         self._structure: list[Any] = []

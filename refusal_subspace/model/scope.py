@@ -69,8 +69,9 @@ class Scope:
         self.tree = self._network.scope = None
 
     def set(self, table: dict[str, Any], key: str, value: Any) -> None:
-        """Replace an entry of a module's attributes or children."""
-        self._undo.append(partial(table.__setitem__, key, table[key]))
+        """Add or replace an entry of a module's attributes or children."""
+        undo = partial(table.__setitem__, key, table[key]) if key in table else None
+        self._undo.append(undo or partial(table.pop, key, None))
         table[key] = value
 
     def hook(self, point: Point, hook: Callable[..., Any]) -> None:

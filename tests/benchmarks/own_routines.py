@@ -18,6 +18,7 @@ from timing import timed
 
 import refusal_subspace as rs
 from refusal_subspace.geometry import gram, isomap, unsupervised
+from refusal_subspace.model.tree import layout
 
 
 def report(routine, call, ours, stock):
@@ -37,6 +38,7 @@ def model():
     }
     packed = {name: timed(call)[1] for name, call in calls.items()}
     ours.hf.eval()  # Reaching the modules unpacks them.
+    layout.lend_copies = lambda *_: None
     for name, call in calls.items():
         report("16-bit CPU kernel", name, packed[name], timed(call)[1])
 

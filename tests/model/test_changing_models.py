@@ -90,6 +90,7 @@ def test_a_change_counts_at_once_and_no_saved_result_is_served(folder, how, chan
     (model, hf, before), twin = opened(folder, how), plain(folder)
     model.capture(PROMPTS, layers=1, out=tmp_path)
     model.capture(PROMPTS, layers=1, out=tmp_path)
+    assert all(model.runner.network.packed_copies.values() or [False])
     for one in (hf, twin):
         CHANGES[change](one.model)
     assert (assert_equals(model, twin) - before).abs().max() > 0.01

@@ -24,6 +24,7 @@ from ..jobs import EditTable, Job
 from ..network import Network
 from ..scope import ACTIVE, Scope
 from .attention import Scores, TreeAttention
+from .cpu_linear import lend_copies
 from .packing import pack
 from .replay import Recorder, recorder_for
 
@@ -134,6 +135,7 @@ class TreeLayout:
     def install(self, scope: Scope, last: int | None, read: np.ndarray) -> None:
         layers, configs = self._network.family.layers, {}
         self._scope, scope.tree = scope, self
+        lend_copies(self._network, scope)
         for layer in layers:
             state = vars(unwrap(layer.attention))
             if id(config := state["config"]) not in configs:
