@@ -4,8 +4,8 @@ Checkpoints hold 16-bit weights, so float32 storage only doubles the memory traf
 reads float16 weights and multiplies in float32, near the processor's peak even for a few rows.
 
 While a network is private, the packed matrix replaces the layer's weight, and that is undone
-exactly before anybody else can reach it. Any other network is lent packed copies. Such a
-copy is found by a checksum of the whole weight, taken afresh for each batch, so none can be stale.
+exactly before anybody else can reach it. Any other network is lent packed copies. Such a copy is
+found by a checksum of the whole weight, taken afresh for each batch, so none can be stale.
 """
 
 from collections import Counter
