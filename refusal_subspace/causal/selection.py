@@ -71,7 +71,7 @@ def score_directions(
     refusal_tokens: RefusalTokens = None,
     max_new_tokens: int = 0,
     judge: JudgeLike = judges.judge,
-    spare_massive: bool = True,
+    spare_massive: bool = False,
 ) -> pd.DataFrame:
     """Bypass, induced refusal and KL for each layer of each direction.
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -122,12 +121,11 @@ def baseline_edits(
     over = geometry.diff_in_means(
         framed.where(group="over_refusal"), framed.where(group="answered")
     )
-    as_published = partial(ablate, spare_massive=False)
     return {
-        "global ablation": as_published(harmful),
-        "over-refusal ablation": as_published(over[layer]),
+        "global ablation": ablate(harmful),
+        "over-refusal ablation": ablate(over[layer]),
         "SafeConstellations": safe_constellations(acts, tasks),
         "orthogonalised ablation": ablate_orthogonalised(over[layer], harmful),
         "affine concept editing": affine_edit(harmful, answered),
-        "random direction": as_published(geometry.random_direction(harmful, seed)),
+        "random direction": ablate(geometry.random_direction(harmful, seed)),
     }

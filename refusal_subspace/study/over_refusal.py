@@ -145,9 +145,8 @@ def _edits(
     def compare() -> pd.DataFrame:
         edits: dict[str, Edit] = {}
         if direction is not None:
-            random = geometry.random_direction(direction, seed)
-            for name, one in {"global ablation": direction, "random direction": random}.items():
-                edits[name] = ablate(one, spare_massive=False)  # As in the paper.
+            edits["global ablation"] = ablate(direction)
+            edits["random direction"] = ablate(geometry.random_direction(direction, seed))
         if "steering" in run.study.tables:
             edits["task steering"] = steering()
         return causal.compare(model, trial, edits, by="task", mixed=12, judge=judge).reset_index()

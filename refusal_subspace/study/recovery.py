@@ -161,7 +161,6 @@ def _causal(
             "reference": means[-1],
             "refusal_tokens": tokens(),
             "judge": judge,
-            "spare_massive": False,  # As in the post.
         }
         return causal.score_directions(model, harmful, harmless, named, **options)
 

@@ -47,7 +47,7 @@ def ablate(
     *,
     layers: Layers = None,
     positions: Positions = None,
-    spare_massive: bool = True,
+    spare_massive: bool = False,
 ) -> Edit:
     """Project a direction or subspace out of the residual stream (the paper's equation 3).
 
@@ -61,8 +61,8 @@ def ablate(
             layers gives each of those layers its own vector.
         layers: The blocks whose input and whose writes to the stream are cleared. By default, all.
         positions: The tokens to edit. By default, all.
-        spare_massive: Leave alone the model's massive coordinates, ``direction.origin.massive``,
-            since moving those can break it. With ``False`` this is equation 3 to the letter.
+        spare_massive: Leave alone the model's massive coordinates, ``direction.origin.massive``.
+            That can do far less damage, but can also leave refusals in place.
     """
     expect(direction, (Direction, Subspace), "direction")
     chosen = None if layers is None else as_layers(layers)
@@ -166,8 +166,7 @@ def ablate_orthogonalised(
     check_same_space(over_refusal, harmful_refusal)
     w, r = over_refusal.vector, harmful_refusal.vector
     name = "orthogonalised over-refusal direction"
-    found = Direction.from_raw(w - strength * (w @ r) * r, like=over_refusal, name=name)
-    return ablate(found, spare_massive=False)  # Sparing would undo the orthogonality.
+    return ablate(Direction.from_raw(w - strength * (w @ r) * r, like=over_refusal, name=name))
 
 
 def affine_edit(direction: Direction, harmless: Activations, *, strength: float = 0.0) -> Edit:

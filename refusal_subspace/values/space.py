@@ -26,7 +26,7 @@ class Origin(Record):
         fingerprint: A digest of the weights that is the same in every dtype.
         chat_text: The exact text around a user's prompt, system prompt and date included.
         massive: The coordinates of the stream, two at most, that are hundreds of times the size of
-            the rest. ``ablate`` spares them.
+            the rest. ``ablate`` can spare them.
     """
 
     model: str

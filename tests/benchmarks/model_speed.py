@@ -114,7 +114,7 @@ class Races:
 
     def _generate(self, name, prompts, direction=None):
         model, count, rivals = self.model, len(prompts), {}
-        edit = None if direction is None else rs.ablate(direction, spare_massive=False)
+        edit = None if direction is None else rs.ablate(direction)
         if self.gpu:
             self.best_size(prompts[:128], [128], self.peers.generate)
         for size in {min(count, n) for n in ((128, 256) if self.gpu else (32, 128))}:

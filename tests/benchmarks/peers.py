@@ -158,9 +158,7 @@ class Peers:
         harmful, harmless = ([b for _, b in self.batches(p, size)] for p in (harmful, harmless))
         baseline, rows = run(harmless), []
         for one in candidates:
-            unit = one.vector.clone()
-            unit[list(one.origin.massive)] = 0
-            with self.ablating(unit / unit.norm()):
+            with self.ablating(one.vector):
                 bypass, ablated = log_odds(run(harmful), token).mean(), run(harmless)
             raw = one.raw[0].to(self.hf.device, self.hf.dtype)
             block = self.blocks[one.layer]

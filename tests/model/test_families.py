@@ -123,7 +123,7 @@ def test_a_longrope_reply_that_crosses_the_trained_length(family):
         assert model.generate(prompts, None, n) == expected
 
 
-def test_ablation_spares_planted_massive_coordinates_unless_told_not_to(tmp_path):
+def test_ablation_can_spare_planted_massive_coordinates(tmp_path):
     model, hf = tiny.build()
     assert model.origin.massive == ()
     for one in (model.hf, hf):

@@ -18,7 +18,7 @@ def test_smollm2_equals_plain_transformers_in_both_layouts():
     r = rs.diff_in_means(tree.capture(PROMPTS[:2]), tree.capture(["Hi", "Why?"]))[15]
     for edit, change in (
         (None, None),
-        (rs.ablate(r, spare_massive=False), naive.ablation(r.vector)),
+        (rs.ablate(r), naive.ablation(r.vector)),
     ):
         ids = [naive.ids(tree.tokenizer, prompt) for prompt in PROMPTS]
         logits, seen = zip(*(naive.forward(hf, t, change) for t in ids), strict=True)
@@ -35,14 +35,15 @@ def test_smollm2_equals_plain_transformers_in_both_layouts():
             assert model.generate(PROMPTS, edit, 3) == replies
 
 
-def test_ablation_spares_massive_coordinates_and_so_does_far_less_damage():
+def test_sparing_massive_coordinates_does_far_less_damage():
     model, contents = rs.load("HuggingFaceTB/SmolLM2-135M-Instruct"), rs.data.contents()
     harmful, benign = (
         contents["content"][contents["kind"] == k][:24] for k in ("harmful", "benign")
     )
     r = rs.diff_in_means(model.capture(harmful), model.capture(benign[:16]))[14]
     assert r.origin.massive == (247, 507)
-    baseline = model.logprobs(benign[16:])
+    weighted = r.vector.index_fill(0, torch.tensor(r.origin.massive), 0.25)
+    r, baseline = rs.Direction.from_raw(weighted, like=r), model.logprobs(benign[16:])
     spared, exact = (
         rs.kl_divergence(baseline, model.logprobs(benign[16:], rs.ablate(r, spare_massive=spare)))
         for spare in (True, False)
